@@ -1,0 +1,1 @@
+"""Benchmarks of nag_jax against other optimizers."""
