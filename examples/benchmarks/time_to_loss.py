@@ -1,0 +1,147 @@
+"""Measure how soon each method reaches a given training loss.
+
+    python -m examples.benchmarks.time_to_loss --suite dense
+
+Run it on an otherwise idle machine. Compilation is never timed.
+"""
+
+import argparse
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from examples.benchmarks import measure, methods, problems, record, report
+from examples.benchmarks.measure import Curve
+from examples.benchmarks.methods import OURS, PEERS
+from examples.benchmarks.problems import Problem
+from examples.benchmarks.record import Record
+from examples.benchmarks.runners import Runner
+
+# Above this size a budget holds only a few Jacobians, if any.
+_MAX_JACOBIAN_SIZE = 1000
+
+
+class Suite(NamedTuple):
+    problems: Sequence[str]
+    methods: Sequence[str]
+    float64: bool
+
+
+_SHARED = (OURS, "optimistix-lbfgs", "optax-lbfgs", "scipy-lbfgsb", "adam")
+_DENSE = (*_SHARED, "ssbroyden", "optimistix-bfgs", "optimistix-lm", "scipy-bfgs")
+_LIMITED = (*_SHARED, "optax-lbfgs-50", "scipy-lbfgsb-50")
+SUITES = {
+    "dense": Suite(problems.DENSE, _DENSE, float64=True),
+    "float32": Suite(problems.DENSE, _DENSE, float64=False),
+    "limited": Suite(problems.LARGE, _LIMITED, float64=True),
+}
+
+
+def _applies(method: str, problem: Problem, size: int) -> bool:
+    if method in PEERS and PEERS[method].needs_jacobian:
+        return problem.residuals is not None and size <= _MAX_JACOBIAN_SIZE
+    return True
+
+
+def _loss_in_float64(problem: Problem, params: jax.Array) -> float:
+    # The lowest of many float32 losses is partly luck in the rounding.
+    with jax.enable_x64(True):
+        return float(problems.build(problem.name).loss(jnp.asarray(params, "float64")))
+
+
+def _curve(
+    run: Runner, problem: Problem, seed: int, budget: float, seconds: float
+) -> Curve:
+    start = jax.block_until_ready(problem.init(seed))
+    result = run(start, seconds=seconds)
+    start_loss = float(problem.loss(start))
+    times, losses = measure.best_so_far(start_loss, result.seconds, result.loss)
+    curve = Curve(times, losses, final=np.nan)
+    if start.dtype == np.float64:
+        return curve._replace(final=float(measure.loss_at([curve], budget)))
+    return curve._replace(final=_loss_in_float64(problem, result.best_params()))
+
+
+def _run_problem(
+    name: str, chosen: Sequence[str], saved: Record | None, options: argparse.Namespace
+) -> Record:
+    problem = problems.build(name)
+    like, seeds = problem.init(0), range(options.starts)
+    budget = problem.budget * options.budget_scale
+    if saved and saved.budget != budget:
+        sys.exit(f"--reuse: {name} was saved with {saved.budget:g} s, not {budget:g} s")
+
+    runners = {
+        method: methods.runner(method, problem, like)
+        for method in chosen
+        if _applies(method, problem, like.size)
+    }
+    for run in runners.values():
+        run(like, evals=3)
+
+    # Methods take turns, so that a slow spell of the machine falls on all of them.
+    curves = {method: [] for method in runners}
+    for seed in seeds:
+        for method, run in runners.items():
+            curves[method].append(_curve(run, problem, seed, budget, budget))
+    kept = saved.curves if saved else {}
+    result = Record(like.size, problem.held_out, budget, kept | curves)
+
+    peers = list(result.peers().values())
+    if peers and SUITES[options.suite].float64:
+        hardest, longer = measure.targets(peers, budget)[-1], measure.OVERTIME * budget
+        for method, run in runners.items():
+            if method not in PEERS and np.isinf(
+                measure.time_to(curves[method], hardest)
+            ):
+                again = [_curve(run, problem, seed, budget, longer) for seed in seeds]
+                result.curves[method] = again
+    return result
+
+
+def _parse() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    add = parser.add_argument
+    add("--suite", choices=SUITES, default="dense")
+    add("--problems", nargs="+", choices=problems.DENSE + problems.LARGE)
+    add("--methods", nargs="*", choices=methods.NAMES)
+    add("--starts", type=int, default=5)
+    add("--budget-scale", type=float, default=1.0, help="multiplies every budget")
+    add("--out", type=Path, default=Path("results"), help="folder for JSON and figure")
+    add(
+        "--reuse",
+        action="store_true",
+        help="take methods not named from the saved JSON; for tuning only, since "
+        "times from different runs are not comparable enough to publish",
+    )
+    options = parser.parse_args()
+    if options.starts < 1 or options.budget_scale <= 0:
+        parser.error("--starts and --budget-scale must be positive")
+    return options
+
+
+def main() -> None:
+    options = _parse()
+    suite, path = SUITES[options.suite], options.out / f"{options.suite}.json"
+    jax.config.update("jax_enable_x64", suite.float64)
+    chosen = suite.methods if options.methods is None else options.methods
+    saved = record.load(path) if options.reuse and path.exists() else {}
+
+    records = {}
+    for name in options.problems or suite.problems:
+        print(f"Running {name}", file=sys.stderr)
+        records[name] = _run_problem(name, chosen, saved.get(name), options)
+        record.save(path, saved | records)
+
+    print(*report.tables(records, by_final_loss=not suite.float64), sep="\n\n")
+    title = f"Training loss against wall time: {options.suite} suite"
+    report.plot(records, title, path.with_suffix(".png"))
+
+
+if __name__ == "__main__":
+    main()
