@@ -1,0 +1,31 @@
+"""Nesterov-accelerated gradient and quasi-Newton optimizers for JAX and Optax."""
+
+from nag_jax import reference
+from nag_jax._inspect import Diagnostics, diagnostics, eval_params, lookahead_params
+from nag_jax._nag import nag, nag_step
+from nag_jax._quasi_newton.methods import mnaq, naq, ssnaq
+from nag_jax._solve.history import History
+from nag_jax._solve.minimize import minimize
+from nag_jax._solve.plots import plot_history
+from nag_jax._solve.result import Result
+from nag_jax._solve.sweep import sweep
+from nag_jax._status import Status
+
+__all__ = [
+    "Diagnostics",
+    "History",
+    "Result",
+    "Status",
+    "diagnostics",
+    "eval_params",
+    "lookahead_params",
+    "minimize",
+    "mnaq",
+    "nag",
+    "nag_step",
+    "naq",
+    "plot_history",
+    "reference",
+    "ssnaq",
+    "sweep",
+]

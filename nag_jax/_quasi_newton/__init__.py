@@ -1,0 +1,1 @@
+"""The quasi-Newton methods: one iteration, built from interchangeable parts."""

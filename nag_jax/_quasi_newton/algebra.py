@@ -1,0 +1,18 @@
+"""Products at full precision: TF32 or bfloat16 passes would wreck H."""
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+
+def dot(a: Array, b: Array) -> Array:
+    return jnp.matmul(a, b, precision=lax.Precision.HIGHEST)
+
+
+def times(matrix: Array, vectors: Array) -> Array:
+    """`matrix` times one vector, or times each row of `vectors`."""
+    return dot(matrix, vectors) if vectors.ndim == 1 else dot(vectors, matrix.T)
+
+
+def ratio(numerator: Array | float, denominator: Array) -> Array:
+    """The quotient, or zero where the denominator is zero."""
+    return jnp.where(denominator == 0, 0, numerator / denominator)

@@ -1,0 +1,178 @@
+"""Dense storage: an n×n matrix that is read once per product and rarely written.
+
+The matrix is `scale`·(`matrix` + `left`ᵀ`right`), where the thin factors hold recent
+updates. It is H itself, or a square root J with H = JJᵀ. The root costs a second pass,
+but cannot become indefinite and holds twice the digits of curvature.
+
+`image` holds Hg for the origin's gradient g, and for a root also Jᵀg.
+"""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.typing import DTypeLike
+
+from nag_jax._quasi_newton import formulas
+from nag_jax._quasi_newton.algebra import dot, times
+from nag_jax._quasi_newton.secant import Secant
+from nag_jax._quasi_newton.state import Curvature
+from nag_jax._trees import in_any_lane
+
+# Up to this size the matrix stays in cache, and each update is written at once.
+_EAGER_SIZE = 96
+_DELAYED_UPDATES = 16
+_PANEL_COLUMNS = 256
+
+
+class _Update(NamedTuple):
+    """The matrix becomes `factor`·(itself + `left`ᵀ`right`)."""
+
+    left: Array
+    right: Array
+    factor: Array
+    image: Array
+
+
+def init(size: int, dtype: DTypeLike, root: bool) -> Curvature:
+    rows = 1 if size <= _EAGER_SIZE else 2 * _DELAYED_UPDATES
+    return Curvature(
+        matrix=jnp.eye(size, dtype=dtype),
+        left=jnp.zeros((rows, size), dtype),
+        right=jnp.zeros((rows, size), dtype),
+        diagonal=jnp.zeros((), dtype),
+        scale=jnp.ones((), dtype),
+        image=jnp.zeros((1 + root, size), dtype),
+        slot=jnp.zeros((), jnp.int32),
+    )
+
+
+def advance(
+    curvature: Curvature,
+    secant: Secant,
+    formula: formulas.Formula,
+    reset: Array,
+    reset_to: Array,
+) -> tuple[Curvature, Array]:
+    """Learn the pair, or reset H to the diagonal `reset_to`; return H' and H'g."""
+    root, eager = len(curvature.image) == 2, len(curvature.left) == 1
+    diagonal = jnp.sqrt(reset_to) if root else reset_to
+    if eager:
+        matrix = jnp.where(reset, jnp.diag(diagonal), curvature.matrix)
+        curvature = curvature._replace(matrix=matrix)
+    else:
+        curvature = _fold(curvature, reset, diagonal)
+    matrix, left, right, _, scale, _, slot = curvature
+
+    def apply(x: Array) -> Array:
+        if eager:
+            return times(matrix, x)
+        return scale * (times(matrix, x) + dot(times(right, x), left))
+
+    def apply_transpose(x: Array) -> Array:
+        if eager:
+            return dot(x, matrix)
+        return scale * (dot(x, matrix) + dot(times(left, x), right))
+
+    def images(x: Array) -> Array:
+        if not root:
+            return apply(x)[None]
+        whitened = apply_transpose(x)
+        return jnp.stack([apply(whitened), whitened])
+
+    of_change, of_gradient = secant.images(images, curvature.image)
+    update = _broyden(secant, formula, curvature.image, of_change, of_gradient)
+
+    if eager:
+        outer = sum(a[:, None] * b for a, b in zip(*update[:2], strict=True))
+        curvature = curvature._replace(matrix=update.factor * (matrix + outer))
+    else:
+        # Every evaluation takes a slot, so that vmapped lanes fold together.
+        curvature = curvature._replace(
+            left=lax.dynamic_update_slice_in_dim(left, update.left / scale, slot, 0),
+            right=lax.dynamic_update_slice_in_dim(right, update.right, slot, 0),
+            scale=scale * update.factor,
+            slot=slot + 2,
+        )
+    return curvature._replace(image=update.image), update.image[0]
+
+
+def _broyden(
+    secant: Secant,
+    formula: formulas.Formula,
+    of_origin: Array,
+    of_change: Array,
+    of_gradient: Array,
+) -> _Update:
+    """The family's update in rank two, with p and q scaled so that pᵀq = 1."""
+    trial, pair, root = secant.trial, secant.pair, len(of_origin) == 2
+    unit = lax.rsqrt(pair.curvature)
+    p, of_q = unit * trial.step, unit * of_change
+    h = dot(of_q[1], of_q[1]) if root else dot(unit * secant.change, of_q[0])
+    b = -trial.step_size * trial.start_slope / pair.curvature
+    phi, tau = formula(b, h, p.size)
+    # After a projection Bp is unknown: H can take BFGS without it, and a root DFP.
+    phi = jnp.where(trial.along_direction, phi, 0 if root else 1)
+    tau = jnp.where(trial.along_direction, tau, 1)
+    usable = pair.usable & (h > 0) & (tau > 0) & jnp.isfinite(h + phi * h + 1 / tau)
+
+    def masked(*rows: Array) -> Array:
+        return jnp.where(usable, jnp.stack(rows), 0)
+
+    if not root:
+        hq = of_q[0]
+        left = masked(p, hq)
+        right = masked((phi * h + tau) * p - phi * hq, (phi - 1) / h * hq - phi * p)
+        factor = jnp.where(usable, 1 / tau, 1)
+        image = factor * (of_gradient + dot(dot(right, secant.gradient), left))
+        return _Update(left, right, factor, image)
+
+    # In whitened coordinates, send the direction of q to p, and stretch the part of p
+    # across it by κ. Each `of_` and `along` below pairs a vector's Jx with its x.
+    along = of_q * lax.rsqrt(h)
+    of_bp = -trial.step_size * unit * of_origin
+    across = of_bp - dot(along[1], of_bp[1]) * along
+    kappa = jnp.sqrt(jnp.maximum(1 + phi * formulas.misalignment(b, h), 1e-4))
+    stretch = jnp.where(trial.along_direction, phi * h / (kappa + 1), 0)
+    left = masked(jnp.sqrt(tau) * p - along[0], stretch * across[0])
+    right, mapped_right = masked(along[1], across[1]), masked(along[0], across[0])
+    factor = jnp.where(usable, lax.rsqrt(tau), 1)
+    weights = dot(left, secant.gradient)
+    whitened = of_gradient[1] + dot(weights, right)
+    mapped = (
+        of_gradient[0] + dot(weights, mapped_right) + dot(dot(right, whitened), left)
+    )
+    return _Update(
+        left, right, factor, jnp.stack([factor**2 * mapped, factor * whitened])
+    )
+
+
+def _fold(curvature: Curvature, reset: Array, diagonal: Array) -> Curvature:
+    """Add the thin factors to the matrix when they are full, or reset it.
+
+    Working in panels keeps XLA from allocating a second matrix. They are columns, so
+    that a matrix split over devices by rows needs no communication.
+    """
+    matrix, left, right, _, scale, _, slot = curvature
+    size = len(matrix)
+    panels = -(-size // _PANEL_COLUMNS)
+    width = -(-size // panels)
+    due = in_any_lane(reset | (slot >= len(left)))
+
+    def fold_panel(index: Array, matrix: Array) -> Array:
+        start = jnp.minimum(index * width, size - width)
+        columns = start + jnp.arange(width)
+        old = lax.dynamic_slice_in_dim(matrix, start, width, 1)
+        recent = dot(left.T, lax.dynamic_slice_in_dim(right, start, width, 1))
+        fresh = jnp.where(jnp.arange(size)[:, None] == columns, diagonal[:, None], 0)
+        new = jnp.where(reset, fresh, scale * (old + recent))
+        # The last panel may overlap the one before it.
+        new = jnp.where(columns >= index * width, new, old)
+        return lax.dynamic_update_slice_in_dim(matrix, new, start, 1)
+
+    return curvature._replace(
+        matrix=lax.fori_loop(0, jnp.where(due, panels, 0), fold_panel, matrix),
+        left=jnp.where(due, 0, left),
+        scale=jnp.where(due, 1, scale),
+        slot=jnp.where(due, 0, slot),
+    )

@@ -1,0 +1,214 @@
+"""The iteration that mnaq, naq and ssnaq share.
+
+It is a branch-free state machine. Each call takes one evaluation, classifies it, learns
+from it, and chooses the next point. It never calls the loss.
+"""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from nag_jax._quasi_newton import dense, limited, lookahead, safeguards, storage
+from nag_jax._quasi_newton.algebra import dot, ratio
+from nag_jax._quasi_newton.corrections import Correction
+from nag_jax._quasi_newton.formulas import Formula
+from nag_jax._quasi_newton.secant import Secant
+from nag_jax._quasi_newton.state import (
+    Accepted,
+    Curvature,
+    Line,
+    Phase,
+    Search,
+    Tally,
+    unknown_loss,
+)
+from nag_jax._quasi_newton.step_rules import StepRule, first_length
+from nag_jax._quasi_newton.trial import Evaluation, Precision, Trial, measure
+from nag_jax._quasi_newton.verdict import Verdict, classify
+from nag_jax._status import FIRST_STOP, Status
+from nag_jax._trees import first_match, select
+
+
+@dataclass(frozen=True)
+class Parts:
+    """What sets one method apart from another."""
+
+    lookahead: lookahead.Rule
+    step_rule: StepRule
+    correction: Correction
+    formula: Formula
+    scaled: bool  # Whether H takes its scale from the problem, or starts as I.
+    guarded: bool  # Whether the accepted loss may never rise.
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Method:
+    momentum: Any
+    parts: Parts = field(metadata={"static": True})
+
+
+def init(parts: Parts, params: Array, pairs: int | None) -> Search:
+    dtype = params.dtype
+    zero, no, none = jnp.zeros((), dtype), jnp.array(False), jnp.int32(0)
+    zeros, unknown = jnp.zeros_like(params), zero + unknown_loss(dtype)
+    line = Line(
+        origin=params,
+        gradient=zeros,
+        direction=zeros,
+        loss=zero,
+        rise=zero,
+        estimated=no,
+        slope=zero,
+        length=zero,
+        step_size=zero,
+        limit=unknown,
+        phase=jnp.int32(Phase.START),
+    )
+    return Search(
+        Accepted(params, unknown, zero, zero, zero),
+        line,
+        storage.init(params.size, dtype, pairs, parts.scaled),
+        parts.step_rule.init(dtype),
+        safeguards.init(dtype),
+        Tally(
+            none, none, none, jnp.int32(Status.RUNNING), no, jnp.array(parts.guarded)
+        ),
+    )
+
+
+def requested(search: Search) -> Array:
+    """The point at which the next evaluation is wanted."""
+    line = search.line
+    ahead = line.origin + line.step_size * line.direction
+    return jnp.where(line.returns_to_iterate, search.accepted.params, ahead)
+
+
+def advance(
+    method: Method, search: Search, evaluation: Evaluation, precision: Precision
+) -> Search:
+    parts, line, tally = method.parts, search.line, search.tally
+    momentum = jnp.asarray(method.momentum, line.loss.dtype)
+
+    # Classify the evaluation.
+    trial = measure(search, evaluation, precision)
+    decrease = parts.step_rule.sufficient_decrease
+    verdict = classify(search, evaluation, trial, precision, decrease, parts.guarded)
+    watch, advice = safeguards.observe(
+        search, evaluation, trial, verdict, precision, parts.guarded
+    )
+    accepted = _accept(search.accepted, evaluation, trial, verdict)
+
+    # Learn from it.
+    ahead = parts.lookahead(momentum, trial, verdict)
+    pair = parts.correction(search, trial, verdict)
+    moved = verdict.adopted | verdict.looked_ahead
+    secant = Secant(
+        trial, pair, evaluation.gradient, line.gradient, moved, ahead.extension
+    )
+    curvature, product = _learn(parts, search, evaluation, secant, verdict)
+
+    # Choose the next point.
+    plan = parts.step_rule.plan(search, trial, verdict, secant, precision)
+    status = jnp.where(plan.failed, jnp.int32(Status.LINE_SEARCH_FAILED), advice.status)
+    probing = (line.phase == Phase.AUDIT) & verdict.refreshed & ~verdict.renewed
+    probe = safeguards.probe_direction(
+        watch, accepted.params, accepted.norm, secant.gradient, precision
+    )
+    direction = jnp.where(probing, probe, -product)
+    # A look-ahead point that is not finite is tried again at half the distance.
+    retrying = (line.phase == Phase.LOOKAHEAD) & ~verdict.looked_ahead
+    if ahead.evaluate is not False:
+        velocity = accepted.params - search.accepted.params
+        direction = jnp.where(retrying, line.direction, direction)
+        direction = jnp.where(ahead.evaluate, velocity, direction)
+    slope, length = dot(secant.gradient, direction), jnp.sqrt(dot(direction, direction))
+    descends = (slope < 0) & jnp.isfinite(slope + length)
+
+    step_size = jnp.minimum(plan.step_size, ratio(plan.limit, length))
+    step_size = jnp.where(retrying, line.step_size / 2, step_size)
+    step_size = jnp.where(probing, 1, jnp.where(ahead.evaluate, momentum, step_size))
+    phase = first_match(
+        [
+            (line.returns_to_iterate & ~verdict.refreshed, line.phase),
+            ((status >= FIRST_STOP) | verdict.discarded, Phase.REFRESH),
+            (advice.reset, Phase.RESET),
+            (advice.audit, Phase.AUDIT),
+            (advice.refresh | verdict.restarted, Phase.REFRESH),
+            (probing, Phase.PROBE),
+            (retrying & (step_size < 1e-3), Phase.REFRESH),
+            (retrying | ahead.evaluate, Phase.LOOKAHEAD),
+            (~descends & verdict.refreshed, Phase.AUDIT),
+            (~descends, Phase.REFRESH),
+            (plan.forced, Phase.FORCED),
+        ],
+        Phase.TRIAL,
+    )
+    line = _move_origin(line, evaluation, secant, verdict)._replace(
+        direction=direction,
+        slope=jnp.where(jnp.isfinite(slope), slope, 0),
+        length=jnp.where(jnp.isfinite(length), length, 0),
+        step_size=jnp.where(jnp.isfinite(step_size), step_size, 0),
+        limit=plan.limit,
+        phase=phase,
+    )
+    tally = tally._replace(
+        count=tally.count + verdict.accepted,
+        n_evals=tally.n_evals + 1,
+        n_restarts=tally.n_restarts + (verdict.restarted | (phase == Phase.RESET)),
+        status=status,
+        adopted=verdict.adopted,
+    )
+    return Search(accepted, line, curvature, plan.pace, watch, tally)
+
+
+def _accept(
+    old: Accepted, evaluation: Evaluation, trial: Trial, verdict: Verdict
+) -> Accepted:
+    new = Accepted(
+        evaluation.params, evaluation.loss, trial.grad_norm, trial.norm, trial.rounding
+    )
+    loss = jnp.where(evaluation.loss_changed, unknown_loss(old.loss.dtype), old.loss)
+    return select(verdict.adopted, new, old._replace(loss=loss))
+
+
+def _move_origin(
+    line: Line, evaluation: Evaluation, secant: Secant, verdict: Verdict
+) -> Line:
+    trial, extension, moved = secant.trial, secant.extension, secant.moved
+    beyond = extension * (trial.end_slope + extension * trial.curvature / 2)
+    rise = jnp.where(verdict.looked_ahead, trial.trapezoid, beyond)
+    return line._replace(
+        origin=secant.at_next_origin(evaluation.params, line.origin),
+        gradient=secant.gradient,
+        loss=jnp.where(moved, evaluation.loss + beyond, line.loss),
+        rise=jnp.where(moved, rise, line.rise),
+        estimated=jnp.where(moved, extension != 0, line.estimated),
+    )
+
+
+def _learn(
+    parts: Parts,
+    search: Search,
+    evaluation: Evaluation,
+    secant: Secant,
+    verdict: Verdict,
+) -> tuple[Curvature, Array]:
+    """The new H, and its product with the gradient at the next origin."""
+    trial, phase = secant.trial, search.line.phase
+    reset = verdict.refreshed & (
+        (phase == Phase.RESET) | (parts.scaled & (phase == Phase.START))
+    )
+    tiny = float(jnp.finfo(trial.norm.dtype).tiny) ** 0.5
+    scale = first_length(trial.norm) / jnp.maximum(trial.grad_norm, tiny)
+    if storage.pairs_in(search.curvature) is not None:
+        return limited.advance(search.curvature, secant, parts.scaled, reset, scale)
+    diagonal = DIAG(scale, evaluation, trial, phase)
+    return dense.advance(search.curvature, secant, parts.formula, reset, diagonal)
+
+
+def DIAG(scale, evaluation, trial, phase):
+    return jnp.full_like(evaluation.params, scale)

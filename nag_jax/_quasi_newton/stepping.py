@@ -1,0 +1,174 @@
+"""The two ways in which `update` drives the iteration: one evaluation, or a loop."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from nag_jax import _checks
+from nag_jax._quasi_newton import iteration
+from nag_jax._quasi_newton.iteration import Method
+from nag_jax._quasi_newton.layout import Layout, automatically
+from nag_jax._quasi_newton.state import Phase, QuasiNewtonState, Search
+from nag_jax._quasi_newton.trial import Evaluation, Precision
+from nag_jax._quasi_newton.verdict import plausible_noise
+from nag_jax._status import FIRST_STOP
+from nag_jax._trees import Tree, jit_when_eager, select
+
+_MAX_EVALS_PER_ITERATION = 256
+
+
+class Call(NamedTuple):
+    """The arguments of `update`."""
+
+    updates: Tree
+    params: Tree
+    value: Array
+    grad: Tree
+    loss_changed: Array
+
+
+def _receive(search: Search, call: Call) -> tuple[Layout, Evaluation, Precision]:
+    layout, like = Layout.of(call.params), search.accepted.params
+    params, gradient = (layout.flatten(x, like) for x in (call.params, call.updates))
+    loss = jnp.asarray(call.value, like.dtype)
+    unaltered = jnp.asarray(call.grad is not None and _same(call.updates, call.grad))
+    evaluation = Evaluation(params, loss, gradient, call.loss_changed, unaltered)
+    return layout, evaluation, layout.precision(like, call.value)
+
+
+def _same(updates: Tree, grad: Tree) -> Array | bool:
+    """Whether no earlier link changed the gradient, conjugation aside."""
+    same = True
+    for a, b in zip(jax.tree.leaves(updates), jax.tree.leaves(grad), strict=True):
+        if a is not b:
+            same &= jnp.all((a == b) | (a == jnp.conj(b)) | jnp.isnan(b))
+    return same
+
+
+def _advance(
+    method: Method, search: Search, evaluation: Evaluation, precision: Precision
+) -> Search:
+    def advance(method: Method, search: Search, evaluation: Evaluation) -> Search:
+        return iteration.advance(method, search, evaluation, precision)
+
+    return automatically(advance, search)(method, search, evaluation)
+
+
+def _abandon_trial(search: Search, abandon: Array) -> Search:
+    """Expect the accepted point next, instead of the point that was asked for."""
+    line = search.line
+    phase = jnp.where(abandon & ~line.returns_to_iterate, Phase.REFRESH, line.phase)
+    return search._replace(line=line._replace(phase=phase.astype(line.phase.dtype)))
+
+
+@jit_when_eager
+def single_step(
+    method: Method, state: QuasiNewtonState, call: Call, fell_back: bool
+) -> tuple[Tree, QuasiNewtonState]:
+    """Take one evaluation, and move `params` to the next point that is needed."""
+    layout, evaluation, precision = _receive(state.search, call)
+    search = _abandon_trial(state.search, state.parked)
+    search = _advance(method, search, evaluation, precision)
+    updates = layout.unflatten(iteration.requested(search) - evaluation.params)
+    return updates, state._replace(
+        search=search,
+        value=jnp.full_like(state.value, jnp.inf),
+        parked=jnp.zeros_like(state.parked),
+        fell_back=jnp.full_like(state.fell_back, fell_back),
+    )
+
+
+class _Loop(NamedTuple):
+    search: Search
+    gradient: Array  # At the accepted point.
+    evaluations: Array
+    done: Array
+
+
+@jit_when_eager
+def whole_iteration(
+    method: Method,
+    state: QuasiNewtonState,
+    call: Call,
+    value_fn: Callable[..., Any],
+    keywords: dict[str, Any],
+) -> tuple[Tree, QuasiNewtonState]:
+    """Evaluate `value_fn` until the next iterate is accepted, and move there."""
+    layout, incoming, precision = _receive(state.search, call)
+    accepted, like = state.search.accepted, incoming.params
+
+    def evaluate(point: Array) -> tuple[Array, Array]:
+        def loss(params: Tree) -> Array:
+            value = value_fn(params, **keywords)
+            _checks.check_scalar("the result of value_fn", value)
+            return value
+
+        value, grad = jax.value_and_grad(loss)(layout.unflatten(point))
+        return value.astype(like.dtype), layout.flatten(_conjugate(grad), like)
+
+    # If a later link moved `params`, the caller may have read a stale cache.
+    cached = layout.flatten(_conjugate(state.grad), like)
+    rounding = 4 * precision.params * (accepted.norm + state.search.line.length)
+    displaced = state.parked & (_norm(like - accepted.params) > rounding)
+    noise = plausible_noise(state.search.watch, accepted.loss, precision)
+    new_batch = state.parked & ~(jnp.abs(incoming.loss - accepted.loss) <= noise)
+    changed = call.loss_changed | displaced | new_batch
+    known = state.parked & ~changed & _close(incoming.gradient, cached, 1e-2)
+
+    if call.grad is not None:
+        describes = incoming.unaltered
+    else:
+        identical = known & jnp.all(incoming.gradient == cached)
+        true = lax.cond(identical, lambda: cached, lambda: evaluate(like)[1])
+        describes = _close(incoming.gradient, true, precision.params**0.5)
+    known &= describes
+
+    def step(loop: _Loop) -> _Loop:
+        first = (loop.evaluations == 0) & ~known
+        point = jnp.where(first, like, iteration.requested(loop.search))
+        loss, gradient = lax.cond(
+            first & ~(displaced & describes),
+            lambda _: (incoming.loss, incoming.gradient),
+            evaluate,
+            point,
+        )
+        evaluation = Evaluation(
+            point, loss, gradient, first & changed, incoming.unaltered
+        )
+        search = _advance(method, loop.search, evaluation, precision)
+        tally = search.tally
+        done = (tally.count > loop.search.tally.count) | (tally.status >= FIRST_STOP)
+        done |= ~describes | (loop.evaluations + 1 >= _MAX_EVALS_PER_ITERATION)
+        gradient = jnp.where(tally.adopted, gradient, loop.gradient)
+        return _Loop(search, gradient, loop.evaluations + 1, done)
+
+    search = _abandon_trial(state.search, state.parked & ~known)
+    resting = known & (search.tally.status >= FIRST_STOP)
+    start = _Loop(search, cached, jnp.int32(0), resting)
+    search, gradient, *_ = lax.while_loop(lambda loop: ~loop.done, step, start)
+
+    target = select(describes, search.accepted.params, iteration.requested(search))
+    # The gradient is only known to belong to the iterate if one was adopted here.
+    fresh = describes & ~displaced & (search.tally.adopted | known)
+    return layout.unflatten(target - like), QuasiNewtonState(
+        search=search,
+        value=jnp.where(fresh, search.accepted.loss, jnp.inf),
+        grad=_conjugate(layout.unflatten(gradient)),
+        parked=describes,
+        fell_back=~describes,
+    )
+
+
+def _conjugate(tree: Tree) -> Tree:
+    return jax.tree.map(jnp.conj, tree)
+
+
+def _norm(vector: Array) -> Array:
+    return jnp.sqrt(jnp.sum(vector**2))
+
+
+def _close(a: Array, b: Array, tolerance: float) -> Array:
+    return _norm(a - b) <= tolerance * _norm(b)

@@ -1,0 +1,1 @@
+"""The driver: `minimize`, `sweep` and their results."""

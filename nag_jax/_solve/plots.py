@@ -1,0 +1,44 @@
+"""Plot the loss against evaluations."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from nag_jax._solve.result import Result
+
+
+def plot_history(results: Result | Mapping[str, Result], ax: Any = None) -> Any:
+    """Draw the loss of every run or lane; a monitor is dashed. Needs the `plot` extra.
+
+    Args:
+        results: A result from `minimize` or `sweep`, or several by name.
+        ax: The Matplotlib axes to draw on; a new figure by default.
+
+    Returns:
+        The axes.
+    """
+    if ax is None:
+        import matplotlib.pyplot as plt
+
+        _, ax = plt.subplots(layout="constrained")
+    negative = False
+    for name, result in (
+        results if isinstance(results, Mapping) else {"": results}
+    ).items():
+        history = result.history
+        for index, lane in zip(
+            np.ndindex(result.shape), result.lane_names(), strict=True
+        ):
+            # Starts share their momentum's colour and its one entry in the legend.
+            if not any(index[1:]):
+                label = f"{name} {lane.removesuffix(', start 0')}".strip()
+                style = {"label": label or "loss"}
+            (line,) = ax.plot(history.evals[index], history.loss[index], **style)
+            style = {"color": line.get_color()}
+            if history.monitor is not None:
+                ax.plot(history.evals[index], history.monitor[index], "--", **style)
+        negative |= bool(np.any(np.asarray(history.loss) < 0))
+    ax.set(xlabel="Evaluations", ylabel="Loss", yscale="linear" if negative else "log")
+    ax.legend()
+    return ax

@@ -1,0 +1,37 @@
+"""The progress bar."""
+
+import sys
+
+import numpy as np
+from jax.typing import ArrayLike
+from tqdm import tqdm
+
+
+class Progress:
+    """A bar over the budget of evaluations.
+
+    With `wanted=None` it shows only in a terminal or a notebook, after a second.
+    """
+
+    def __init__(self, wanted: bool | None) -> None:
+        watched = sys.stderr.isatty() or "ipykernel" in sys.modules
+        self._shown = watched if wanted is None else wanted
+        self._delay = 1 if wanted is None else 0
+        self._bar: tqdm | None = None
+
+    def show(self, n_evals: ArrayLike, max_evals: ArrayLike, loss: ArrayLike) -> None:
+        if not self._shown:
+            return
+        if self._bar is None:
+            self._bar = tqdm(
+                total=int(np.max(max_evals)), unit="eval", delay=self._delay
+            )
+        self._bar.set_postfix_str(
+            f"loss {np.fmin.reduce(loss, None):.3e}", refresh=False
+        )
+        self._bar.update(int(np.max(n_evals)) - self._bar.n)
+
+    def close(self) -> None:
+        if self._bar is not None:
+            self._bar.close()
+            self._bar = None
