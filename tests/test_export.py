@@ -1,0 +1,55 @@
+"""What a GPU or TPU would be asked to run; lowering needs neither."""
+
+import re
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import pytest
+
+import nag_jax
+from tests.problems import QUASI_NEWTON, rosenbrock, step
+
+OPTIMIZERS = QUASI_NEWTON | {"nag": nag_jax.nag}
+# Large enough for dense storage to delay its writes.
+PARAMS = jax.ShapeDtypeStruct((120,), jnp.float32)
+
+
+def export(function, *args):
+    exporter = jax.export.export(jax.jit(function), platforms=("cuda", "tpu"))
+    return exporter(*args).mlir_module()
+
+
+def assert_fit_for_accelerators(module, has_products=True):
+    products = re.findall(r"stablehlo\.dot_general.*", module)
+    assert bool(products) == has_products
+    assert all("precision = [HIGHEST, HIGHEST]" in line for line in products)
+    assert not re.findall(r".*[<x]f64>.*", module)
+    assert "callback" not in module
+
+
+@pytest.mark.parametrize("whole", [False, True], ids=["single", "whole"])
+@pytest.mark.parametrize("name", OPTIMIZERS)
+def test_step(name, whole):
+    tx, keywords = OPTIMIZERS[name](), {"value_fn": rosenbrock} if whole else {}
+    with jax.enable_x64(False):
+        state = jax.eval_shape(tx.init, PARAMS)
+        module = export(partial(step, tx, rosenbrock, **keywords), PARAMS, state)
+    assert_fit_for_accelerators(module, has_products=name != "nag")
+
+
+@pytest.mark.parametrize("name", OPTIMIZERS)
+def test_minimize(name):
+    def solve(params):
+        return nag_jax.minimize(rosenbrock, params, OPTIMIZERS[name]())
+
+    with jax.enable_x64(False):
+        module = export(solve, PARAMS)
+    assert_fit_for_accelerators(module, has_products=name != "nag")
+
+
+def test_progress_brings_a_host_callback():
+    def solve(params):
+        return nag_jax.minimize(rosenbrock, params, nag_jax.nag(), progress=True).params
+
+    assert "callback" in jax.jit(solve).lower(PARAMS).as_text()

@@ -1,0 +1,53 @@
+"""Problems at, and beyond, the limits of memory."""
+
+import re
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import nag_jax
+
+
+def loss(x):
+    return jnp.sum((x - 1) ** 2)
+
+
+def suggested_size(refusal):
+    return int(re.search(r"Use memory_size=(\d+)", str(refusal.value))[1])
+
+
+@pytest.mark.parametrize("factory", [nag_jax.ssnaq, nag_jax.mnaq, nag_jax.naq])
+@pytest.mark.parametrize("memory_size", ["dense", 10**6])
+def test_a_state_that_cannot_fit_is_refused(factory, memory_size):
+    params = jnp.zeros(2 * 10**6, jnp.float32)
+    with pytest.raises(MemoryError, match="16,000,000,000,000 bytes") as refusal:
+        factory(memory_size=memory_size).init(params)
+    jax.eval_shape(factory(memory_size=suggested_size(refusal)).init, params)
+
+
+def test_minimize_refuses_it_too():
+    with pytest.raises(MemoryError, match="8,000,000,000,000 bytes"):
+        nag_jax.minimize(loss, jnp.zeros(10**6), nag_jax.ssnaq(memory_size="dense"))
+
+
+def test_a_sweep_that_cannot_fit_is_refused():
+    start, momenta = jnp.zeros(4000), np.linspace(0, 0.9, 10_000)
+    with pytest.raises(
+        MemoryError, match=r"10,000 lanes needs [\d,]+ bytes"
+    ) as refusal:
+        nag_jax.sweep(loss, start, momenta)
+    smaller = partial(nag_jax.ssnaq, memory_size=suggested_size(refusal))
+    jax.eval_shape(lambda x: nag_jax.sweep(loss, x, momenta, smaller), start)
+
+
+def test_the_default_works_on_ten_million_parameters():
+    def loss(x):
+        return jnp.mean(jnp.linspace(1, 4, x.size) * (x - 1) ** 2)
+
+    with jax.enable_x64(False):
+        result = nag_jax.minimize(loss, jnp.zeros(10**7), target=1e-4, max_evals=40)
+        assert result.converged
+        assert jnp.abs(result.params - 1).max() < 0.1
