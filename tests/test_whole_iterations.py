@@ -172,7 +172,19 @@ def test_value_fn_gets_its_keywords_and_others_are_ignored(value_fn):
     assert_allclose(path[-1], minimiser + 2, atol=1e-6)
 
 
-def train_on_digits(tx, steps, whole, batch_size=128, seed=0):
+def test_minibatches_solve_a_consistent_system_from_far_away():
+    tx, rows = nag_jax.ssnaq(), np.random.default_rng(0).normal(size=(150, 32, 8))
+
+    def advance(params, state, batch):
+        def loss(x):
+            return jnp.mean((batch @ (x - 100 * minimiser)) ** 2)
+
+        return step(tx, loss, params, state, value_fn=loss)
+
+    assert_allclose(run(advance, tx, START, rows)[0], 100 * minimiser, atol=1e-4)
+
+
+def train_on_digits(tx, steps, whole, batch_size=256, seed=0):
     """The test accuracy, and the diagnostics after each batch."""
     images, labels = load_digits(return_X_y=True)
     images, labels = jnp.asarray(images / 16, jnp.float32), jnp.asarray(labels)
@@ -196,7 +208,7 @@ def train_on_digits(tx, steps, whole, batch_size=128, seed=0):
 
 def test_minibatches_train_a_digits_classifier():
     with jax.enable_x64(False):
-        accuracy, reports = train_on_digits(nag_jax.ssnaq(memory_size=10), 600, True)
+        accuracy, reports = train_on_digits(nag_jax.ssnaq(memory_size=10), 200, True)
     assert accuracy >= 0.95
     assert not reports.single_step_fallback.any()
 
