@@ -1,6 +1,5 @@
 """Errors for bad input. Each names the argument, the value and the remedy."""
 
-import numbers
 from typing import Any
 
 import chex
@@ -10,6 +9,8 @@ import numpy as np
 
 from nag_jax._trees import Tree, is_traced
 
+_NUMBERS = int | float | complex | np.number | np.ndarray | jax.Array
+
 
 class TreeMismatchError(ValueError, AssertionError):
     """Two pytrees differ in structure or shapes. Also caught as chex's own error."""
@@ -17,7 +18,7 @@ class TreeMismatchError(ValueError, AssertionError):
 
 def _concrete_scalar(name: str, number: Any) -> float | None:
     """The value of a real scalar, or None while it is traced."""
-    is_number = isinstance(number, numbers.Real | np.ndarray | jax.Array)
+    is_number = isinstance(number, _NUMBERS)
     if not is_number or jnp.iscomplexobj(number):
         raise TypeError(f"{name} must be a real number, got {number!r}.")
     if np.ndim(number) != 0:
@@ -25,7 +26,7 @@ def _concrete_scalar(name: str, number: Any) -> float | None:
             f"{name} must be a scalar, got shape {np.shape(number)}; to try several "
             "values, use nag_jax.sweep or jax.vmap."
         )
-    return None if is_traced(number) else float(number)
+    return None if is_traced(number) else float(np.real(number))
 
 
 def check_momentum(momentum: Any) -> None:
@@ -72,7 +73,7 @@ def check_inexact(name: str, tree: Tree) -> None:
 
 
 def check_scalar(name: str, value: Any) -> None:
-    if not isinstance(value, numbers.Number | np.ndarray | jax.Array):
+    if not isinstance(value, _NUMBERS):
         raise TypeError(
             f"{name} must be a real scalar, got a {type(value).__name__}. A loss that "
             "returns (value, aux) needs has_aux=True."

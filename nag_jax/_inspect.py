@@ -16,7 +16,7 @@ from nag_jax._quasi_newton import storage
 from nag_jax._quasi_newton.layout import Layout
 from nag_jax._quasi_newton.state import QuasiNewtonState, unknown_loss
 from nag_jax._status import Status
-from nag_jax._trees import Tree, find
+from nag_jax._trees import Tree, find, is_masked
 
 _MISMATCH = (
     " The gradients do not match the loss, so steps are judged by slopes alone. That is"
@@ -92,7 +92,7 @@ def diagnostics(state: optax.OptState) -> Diagnostics:
         status=search.tally.status,
         loss=jnp.where(loss == unknown_loss(loss.dtype), jnp.inf, loss),
         grad_norm=search.accepted.grad_norm,
-        n_iters=search.tally.count,
+        n_iters=search.tally.n_iters,
         n_evals=search.tally.n_evals,
         n_restarts=search.tally.n_restarts,
         step_size=search.line.step_size,
@@ -167,19 +167,19 @@ def _replace_owned(
     params: Tree, template: Tree, replace: Callable[[list, list], list]
 ) -> Tree:
     """Apply `replace(leaves, template's leaves)` where `template` is not masked."""
-    slots, structure = jax.tree.flatten(
-        template, is_leaf=lambda node: isinstance(node, optax.MaskedNode)
-    )
-    owned = [i for i, x in enumerate(slots) if not isinstance(x, optax.MaskedNode)]
-    if len(owned) == len(slots):
-        # Go by the order of leaves alone: Flax wraps those of a state differently.
-        structure = jax.tree.structure(params)
-        leaves = jax.tree.leaves(params)
-        _checks.check_alike(state=slots, params=leaves)
-    else:
-        leaves = structure.flatten_up_to(params)
-    new = replace([leaves[i] for i in owned], [slots[i] for i in owned])
-    for i, leaf in zip(owned, new, strict=True):
+    # Go by paths and order, not by structure: Flax wraps a state's leaves differently.
+    slots = jax.tree.leaves_with_path(template, is_leaf=is_masked)
+    masked = {path for path, slot in slots if is_masked(slot)}
+    with_paths, structure = jax.tree.flatten_with_path(params)
+    leaves = [leaf for _, leaf in with_paths]
+    owned = [
+        i
+        for i, (path, _) in enumerate(with_paths)
+        if not any(path[:depth] in masked for depth in range(len(path) + 1))
+    ]
+    old, ours = [leaves[i] for i in owned], jax.tree.leaves(template)
+    _checks.check_alike(state=ours, params=old)
+    for i, leaf in zip(owned, replace(old, ours), strict=True):
         leaves[i] = leaf
     return jax.tree.unflatten(structure, leaves)
 

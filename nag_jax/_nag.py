@@ -10,13 +10,14 @@ from jax.tree_util import Partial
 from jax.typing import ArrayLike
 
 from nag_jax import _checks
+from nag_jax._quasi_newton.layout import place, vector_sharding
 from nag_jax._trees import Tree, working_dtype
 
 
 class NagState(NamedTuple):
     """The state of `nag` when `params` hold the look-ahead point w − μv."""
 
-    count: Array
+    count: Array  # pyright: ignore[reportIncompatibleMethodOverride]
     velocity: Tree
     next_momentum: Array  # The μ of the coming step, which fixes its look-ahead point.
 
@@ -99,7 +100,11 @@ def _init_lookahead(momentum: optax.ScalarOrSchedule, params: Tree) -> NagState:
     _checks.check_inexact("params", params)
     first = jnp.array(_at(momentum, 0), working_dtype(params))
     velocity = jax.tree.map(lambda x: jnp.zeros_like(x, jnp.result_type(x)), params)
-    return NagState(jnp.zeros((), jnp.int32), velocity, first)
+    # A scalar that joined the mesh only after a step would compile the next again.
+    count, sharding = jnp.zeros((), jnp.int32), vector_sharding(params)
+    return NagState(
+        place(count, sharding, None), velocity, place(first, sharding, None)
+    )
 
 
 def _init_iterate(momentum: optax.ScalarOrSchedule, params: Tree) -> NagState:

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 from jax import Array
 from jax.core import Tracer
 
@@ -22,6 +23,10 @@ def is_array(leaf: Any) -> bool:
 def is_numeric(leaf: Any) -> bool:
     """Arrays and Python floats. Python integers are usually sizes, so stay static."""
     return is_array(leaf) or isinstance(leaf, float | complex)
+
+
+def is_masked(node: Any) -> bool:
+    return isinstance(node, optax.MaskedNode)
 
 
 def is_traced(tree: Tree) -> bool:

@@ -48,3 +48,29 @@ def run_steps(tx, loss, params, steps, state=None):
         return step(tx, loss, *carry), None
 
     return jax.jit(lambda carry: jax.lax.scan(body, carry, length=steps)[0])(carry)
+
+
+def iterates(tx, loss, start, steps):
+    """The accepted iterates that `steps` single steps visit."""
+
+    def body(carry, _):
+        params, state = step(tx, loss, *carry)
+        count = nag_jax.diagnostics(state).n_iters
+        return (params, state), (count, nag_jax.eval_params(state, params))
+
+    start = jnp.asarray(start)
+    counts, points = jax.lax.scan(body, (start, tx.init(start)), length=steps)[1]
+    return np.asarray(points)[np.diff(counts, prepend=0) > 0]
+
+
+def paper_network(starts=()):
+    """The loss of the paper's 1-7-1 problem, and random starts."""
+    x = np.arange(-200, 200) / 200
+    y = 1 + (4 * x + 32 * x**2) * np.sin(-16 * x**2)
+    y = 2 * (y - y.min()) / np.ptp(y) - 1
+
+    def loss(w):
+        hidden = jax.nn.sigmoid(w[:7, None] * x + w[7:14, None])
+        return jnp.mean((jnp.sum(w[14:21, None] * hidden, 0) + w[21] - y) ** 2) / 2
+
+    return loss, jnp.asarray(np.random.default_rng(0).uniform(-0.5, 0.5, (*starts, 22)))

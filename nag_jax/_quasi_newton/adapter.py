@@ -18,7 +18,7 @@ from nag_jax._quasi_newton import iteration, stepping, storage
 from nag_jax._quasi_newton.iteration import Method, Parts
 from nag_jax._quasi_newton.layout import Layout, place, vector_sharding
 from nag_jax._quasi_newton.state import QuasiNewtonState, Search
-from nag_jax._trees import Tree
+from nag_jax._trees import Tree, is_masked, is_traced
 
 _CALL = (
     "    value, grads = jax.value_and_grad(loss)(params)\n"
@@ -31,7 +31,7 @@ def transformation(
 ) -> optax.GradientTransformationExtraArgs:
     _checks.check_momentum(momentum)
     storage.check_memory_size(memory_size)
-    if isinstance(memory_size, Array) and not isinstance(memory_size, jax.core.Tracer):
+    if isinstance(memory_size, Array) and not is_traced(memory_size):
         memory_size = int(memory_size)
     if isinstance(momentum, int):
         momentum = float(momentum)
@@ -64,13 +64,13 @@ def _allocate(
     pairs: int | None,
     sharding: NamedSharding | None,
     params: Tree,
-) -> tuple[Search, Array, Array, Array]:
+) -> tuple[Search, Array, Array, Array, Array]:
     layout = Layout.of(params)
     vector = place(jnp.zeros(size, layout.dtype), sharding, 0)
     vector = layout.flatten(params, vector)
 
     stale, no = jnp.array(jnp.inf, vector.dtype), jnp.array(False)
-    state = (iteration.init(parts, vector, pairs), stale, no, no)
+    state = (iteration.init(parts, vector, pairs), stale, no, no, jnp.int32(0))
 
     def placed(path: Any, leaf: Array) -> Array:
         # H is split by rows; everything else along its last axis, if that is long.
@@ -101,8 +101,7 @@ def _update(
     _check_method(method.parts, state)
 
     # Inside `masked` or `partition`, `grad` and `value_fn` are for the whole tree.
-    nodes = jax.tree.leaves(params, is_leaf=lambda x: isinstance(x, optax.MaskedNode))
-    masked = any(isinstance(node, optax.MaskedNode) for node in nodes)
+    masked = any(map(is_masked, jax.tree.leaves(params, is_leaf=is_masked)))
     if masked:
         grad = None
     elif grad is not None:

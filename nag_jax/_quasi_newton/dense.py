@@ -7,6 +7,7 @@ but cannot become indefinite and holds twice the digits of curvature.
 `image` holds Hg for the origin's gradient g, and for a root also Jᵀg.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -32,6 +33,7 @@ class _Update(NamedTuple):
     right: Array
     factor: Array
     image: Array
+    indefinite: Array | bool = False
 
 
 def init(size: int, dtype: DTypeLike, root: bool) -> Curvature:
@@ -52,11 +54,18 @@ def advance(
     secant: Secant,
     formula: formulas.Formula,
     reset: Array,
-    reset_to: Array,
-) -> tuple[Curvature, Array]:
-    """Learn the pair, or reset H to the diagonal `reset_to`; return H' and H'g."""
+    reset_to: Callable[[], Array],
+) -> tuple[Curvature, Array, Array | bool]:
+    """Learn the pair, or reset H to the diagonal `reset_to()`.
+
+    Returns H', H'g, and whether rounding has cost H its positive definiteness.
+    """
     root, eager = len(curvature.image) == 2, len(curvature.left) == 1
-    diagonal = jnp.sqrt(reset_to) if root else reset_to
+    diagonal = lax.cond(
+        in_any_lane(reset),
+        lambda: jnp.sqrt(reset_to()) if root else reset_to(),
+        lambda: secant.incoming,
+    )
     if eager:
         matrix = jnp.where(reset, jnp.diag(diagonal), curvature.matrix)
         curvature = curvature._replace(matrix=matrix)
@@ -89,12 +98,16 @@ def advance(
     else:
         # Every evaluation takes a slot, so that vmapped lanes fold together.
         curvature = curvature._replace(
-            left=lax.dynamic_update_slice_in_dim(left, update.left / scale, slot, 0),
-            right=lax.dynamic_update_slice_in_dim(right, update.right, slot, 0),
+            left=lax.dynamic_update_slice_in_dim(
+                left, update.left * lax.rsqrt(scale), slot, 0
+            ),
+            right=lax.dynamic_update_slice_in_dim(
+                right, update.right * lax.rsqrt(scale), slot, 0
+            ),
             scale=scale * update.factor,
             slot=slot + 2,
         )
-    return curvature._replace(image=update.image), update.image[0]
+    return curvature._replace(image=update.image), update.image[0], update.indefinite
 
 
 def _broyden(
@@ -110,7 +123,7 @@ def _broyden(
     p, of_q = unit * trial.step, unit * of_change
     h = dot(of_q[1], of_q[1]) if root else dot(unit * secant.change, of_q[0])
     b = -trial.step_size * trial.start_slope / pair.curvature
-    phi, tau = formula(b, h, p.size)
+    phi, tau = formula(b, h, secant.size)
     # After a projection Bp is unknown: H can take BFGS without it, and a root DFP.
     phi = jnp.where(trial.along_direction, phi, 0 if root else 1)
     tau = jnp.where(trial.along_direction, tau, 1)
@@ -120,12 +133,17 @@ def _broyden(
         return jnp.where(usable, jnp.stack(rows), 0)
 
     if not root:
-        hq = of_q[0]
-        left = masked(p, hq)
-        right = masked((phi * h + tau) * p - phi * hq, (phi - 1) / h * hq - phi * p)
+        # Two signed squares keep H symmetric to the last bit. No update would remove an
+        # asymmetric error, and 1/τ would make it grow.
+        pivot = phi * h + tau
+        weights = jnp.stack([pivot, (tau * (phi - 1) / h - phi) / pivot])[:, None]
+        usable &= jnp.isfinite(weights[1, 0])
+        rows = jnp.stack([p - phi / pivot * of_q[0], of_q[0]])
+        left = masked(*jnp.sqrt(jnp.abs(weights)) * rows)
+        right = jnp.where(weights < 0, -left, left)
         factor = jnp.where(usable, 1 / tau, 1)
         image = factor * (of_gradient + dot(dot(right, secant.gradient), left))
-        return _Update(left, right, factor, image)
+        return _Update(left, right, factor, image, pair.usable & (h < 0))
 
     # In whitened coordinates, send the direction of q to p, and stretch the part of p
     # across it by κ. Each `of_` and `along` below pairs a vector's Jx with its x.

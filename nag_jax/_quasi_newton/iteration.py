@@ -11,7 +11,14 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from nag_jax._quasi_newton import dense, limited, lookahead, safeguards, storage
+from nag_jax._quasi_newton import (
+    dense,
+    limited,
+    lookahead,
+    safeguards,
+    scaling,
+    storage,
+)
 from nag_jax._quasi_newton.algebra import dot, ratio
 from nag_jax._quasi_newton.corrections import Correction
 from nag_jax._quasi_newton.formulas import Formula
@@ -25,7 +32,7 @@ from nag_jax._quasi_newton.state import (
     Tally,
     unknown_loss,
 )
-from nag_jax._quasi_newton.step_rules import StepRule, first_length
+from nag_jax._quasi_newton.step_rules import StepRule
 from nag_jax._quasi_newton.trial import Evaluation, Precision, Trial, measure
 from nag_jax._quasi_newton.verdict import Verdict, classify
 from nag_jax._status import FIRST_STOP, Status
@@ -105,11 +112,18 @@ def advance(
     # Learn from it.
     ahead = parts.lookahead(momentum, trial, verdict)
     pair = parts.correction(search, trial, verdict)
+    pair = pair._replace(usable=pair.usable & ~verdict.foreign)
     moved = verdict.adopted | verdict.looked_ahead
     secant = Secant(
-        trial, pair, evaluation.gradient, line.gradient, moved, ahead.extension
+        trial,
+        pair,
+        evaluation.gradient,
+        line.gradient,
+        moved,
+        ahead.extension,
+        precision.size,
     )
-    curvature, product = _learn(parts, search, evaluation, secant, verdict)
+    curvature, product, indefinite = _learn(parts, search, evaluation, secant, verdict)
 
     # Choose the next point.
     plan = parts.step_rule.plan(search, trial, verdict, secant, precision)
@@ -136,7 +150,7 @@ def advance(
             (line.returns_to_iterate & ~verdict.refreshed, line.phase),
             ((status >= FIRST_STOP) | verdict.discarded, Phase.REFRESH),
             (advice.reset, Phase.RESET),
-            (advice.audit, Phase.AUDIT),
+            (advice.audit | indefinite, Phase.AUDIT),
             (advice.refresh | verdict.restarted, Phase.REFRESH),
             (probing, Phase.PROBE),
             (retrying & (step_size < 1e-3), Phase.REFRESH),
@@ -156,7 +170,7 @@ def advance(
         phase=phase,
     )
     tally = tally._replace(
-        count=tally.count + verdict.accepted,
+        n_iters=tally.n_iters + verdict.accepted,
         n_evals=tally.n_evals + 1,
         n_restarts=tally.n_restarts + (verdict.restarted | (phase == Phase.RESET)),
         status=status,
@@ -196,19 +210,19 @@ def _learn(
     evaluation: Evaluation,
     secant: Secant,
     verdict: Verdict,
-) -> tuple[Curvature, Array]:
-    """The new H, and its product with the gradient at the next origin."""
+) -> tuple[Curvature, Array, Array | bool]:
+    """The new H, its product with the next origin's gradient, and whether it broke."""
     trial, phase = secant.trial, search.line.phase
     reset = verdict.refreshed & (
         (phase == Phase.RESET) | (parts.scaled & (phase == Phase.START))
     )
-    tiny = float(jnp.finfo(trial.norm.dtype).tiny) ** 0.5
-    scale = first_length(trial.norm) / jnp.maximum(trial.grad_norm, tiny)
     if storage.pairs_in(search.curvature) is not None:
-        return limited.advance(search.curvature, secant, parts.scaled, reset, scale)
-    diagonal = DIAG(scale, evaluation, trial, phase)
+        scale = scaling.uniform(trial.norm, trial.grad_norm)
+        return *limited.advance(search.curvature, secant, parts.scaled, reset, scale), False
+
+    def diagonal() -> Array:
+        # Resets alternate, so that neither guess at the scales can trap the run.
+        trust = (search.tally.n_restarts + (secant.size <= 32)) % 2 == 1
+        return scaling.by_parameter(evaluation.params, evaluation.gradient, trust)
+
     return dense.advance(search.curvature, secant, parts.formula, reset, diagonal)
-
-
-def DIAG(scale, evaluation, trial, phase):
-    return jnp.full_like(evaluation.params, scale)

@@ -7,7 +7,7 @@ import itertools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
@@ -19,6 +19,9 @@ from nag_jax._quasi_newton.trial import Precision
 from nag_jax._trees import Tree, is_traced, working_dtype
 
 T = TypeVar("T")
+
+_MANY_LEAVES = 64
+_SMALL_LEAF = 1024
 
 
 @dataclass(frozen=True)
@@ -58,11 +61,15 @@ class Layout:
     def unflatten(self, vector: Array) -> Tree:
         """The inverse of `flatten`. Leading axes of `vector` lead in each leaf."""
         lanes = vector.ndim - 1
+        sizes = [size // math.prod(vector.shape[:-1]) for size in self.sizes]
 
         def cut(vector: Array) -> list[Array]:
-            leaves, stops = [], itertools.accumulate(self.sizes)
-            for kind, size, stop in zip(self.leaves, self.sizes, stops, strict=True):
-                part = jax.lax.slice_in_dim(vector, stop - size, stop, axis=lanes)
+            leaves, stops = [], itertools.accumulate(sizes)
+            for kind, size, stop in zip(self.leaves, sizes, stops, strict=True):
+                if len(sizes) > _MANY_LEAVES and 1 < size <= _SMALL_LEAF:
+                    part = _gather(vector, stop - size, stop)
+                else:
+                    part = jax.lax.slice_in_dim(vector, stop - size, stop, axis=lanes)
                 if _is_complex(kind):
                     part = jax.lax.complex(*jnp.split(part, 2, axis=lanes))
                 leaves.append(part.reshape(kind.shape).astype(kind.dtype))
@@ -70,6 +77,12 @@ class Layout:
 
         leaves = automatically(cut, list(self.leaves))(vector)
         return jax.tree.unflatten(self.structure, leaves)
+
+    def rounded(self, vector: Array) -> Array:
+        """The nearest vector that the leaves' own dtypes can hold."""
+        if all(jnp.finfo(leaf.dtype).dtype == vector.dtype for leaf in self.leaves):
+            return vector
+        return self.flatten(self.unflatten(vector), vector)
 
     def precision(self, vector: Array, loss: Array) -> Precision:
         epsilons = [float(jnp.finfo(leaf.dtype).eps) for leaf in self.leaves]
@@ -80,7 +93,16 @@ class Layout:
             each = jnp.concatenate([jnp.full(*run, vector.dtype) for run in runs])
             each = jnp.pad(each, (0, vector.size - each.size))
         of_loss = float(jnp.finfo(jnp.result_type(loss, float)).eps)
-        return Precision(each, coarsest, max(of_loss, working))
+        return Precision(each, coarsest, max(of_loss, working), max(sum(self.sizes), 1))
+
+
+def _gather(vector: Array, start: int, stop: int) -> Array:
+    """A slice whose bounds are data, so that leaves of one shape share one kernel.
+
+    XLA compiles a kernel for each static slice, which dominates on a large tree.
+    """
+    part = vector.at[..., np.arange(start, stop)]
+    return part.get(mode="promise_in_bounds", wrap_negative_indices=False)
 
 
 def _is_complex(leaf: Any) -> bool:
@@ -101,7 +123,7 @@ def automatically(function: Callable[..., T], like: Tree) -> Callable[..., T]:
     if not meshes:
         return function
     specs = jax.tree.map(lambda s: NamedSharding(meshes[0], s.spec), shardings)
-    return jax.sharding.auto_axes(function, out_sharding=specs)
+    return cast(Callable[..., T], jax.sharding.auto_axes(function, out_sharding=specs))
 
 
 def vector_sharding(tree: Tree) -> NamedSharding | None:

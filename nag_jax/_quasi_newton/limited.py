@@ -20,7 +20,7 @@ from nag_jax._quasi_newton.state import Curvature
 
 _DIAGONAL_MEMORY = 0.9
 # H₀ is made this much too large: pairs correct that quickly, but a small H₀ slowly.
-_INFLATION = 30
+_INFLATION = 20
 
 
 def init(size: int, dtype: DTypeLike, pairs: int, scaled: bool) -> Curvature:
@@ -57,12 +57,14 @@ def advance(
 
     # Dropping the oldest pair drops its row and column of the triangle's inverse.
     inverse = jnp.where(reset | is_new | is_new[:, None], 0, inverse)
-    column = jnp.where(is_new, 1, -dot(inverse, of_change))
+    column = jnp.where(is_new, 1, -unit * dot(inverse, of_change))
     inverse = jnp.where(is_new, column[:, None], inverse)
 
     scale = jnp.where(reset, reset_to, scale)
     if scaled:
-        diagonal, initial = _diagonal(diagonal, change, usable, reset, scale, slot)
+        diagonal, initial = _diagonal(
+            diagonal, change, usable, reset, scale, slot, secant.size
+        )
     else:
         initial = scale = jnp.where(usable, ratio(1, dot(change, change)), scale)
 
@@ -74,7 +76,13 @@ def advance(
 
 
 def _diagonal(
-    rms: Array, change: Array, usable: Array, reset: Array, scale: Array, seen: Array
+    rms: Array,
+    change: Array,
+    usable: Array,
+    reset: Array,
+    scale: Array,
+    seen: Array,
+    size: int,
 ) -> tuple[Array, Array]:
     """The new RMS, and H₀ = 1/(rms·Σrms), for which qᵀH₀q = pᵀq on average."""
     share = jnp.maximum(1 / (seen + 1).astype(rms.dtype), 1 - _DIAGONAL_MEMORY)
@@ -82,8 +90,5 @@ def _diagonal(
     rms = jnp.where(usable, mixed, rms)
     total = jnp.sum(rms)
     learned = ~reset & (seen + usable > 0) & (total > 0)
-    initial = (_INFLATION / total) / (rms + FLOOR * total / rms.size)
+    initial = (_INFLATION / total) / (rms + 1e-3 * total / size)
     return rms, jnp.where(learned, initial, scale)
-
-
-FLOOR = 1e-3

@@ -48,8 +48,8 @@ def probe_direction(
     watch: Watch, params: Array, norm: Array, gradient: Array, precision: Precision
 ) -> Array:
     """The first probe respects each parameter's own scale; later ones are lenient."""
-    size = norm + precision.params**0.25 * watch.largest_norm
-    typical = jnp.where(size > 0, size / params.size**0.5, 1)
+    first_norm = jnp.where(watch.first_norm > 0, watch.first_norm, 1)
+    typical = (norm + precision.params**0.25 * first_norm) / precision.size**0.5
     floor = jnp.where(watch.alarms == 0, precision.params**0.5, 1) * typical
     return _stationarity.probe_step(params, gradient, floor, precision.each)
 
@@ -75,20 +75,23 @@ def observe(
     # The longer a run has been, the rarer its records; and an unguarded one may climb.
     bored = guarded & ~progress & (watch.idle >= 48 + search.tally.n_evals // 8)
 
+    first = renewed & (search.line.phase == Phase.START)
+    first_norm = jnp.where(first, trial.norm, watch.first_norm)
+    nearby = trial.finite & (trial.norm <= 2 * first_norm + 1)
+    steepest = jnp.maximum(watch.steepest, jnp.where(nearby, trial.grad_norm, 0))
     stationary, sloped = _read_probe(search, trial, precision)
+    # Weights that have run away can make even a large gradient look like rounding.
+    stationary &= search.accepted.grad_norm <= precision.params**(1/3) * steepest
     # Steps that pass on slopes, down a real slope, are progress that the loss hides.
-    failed = verdict.probed & ~stationary & ~(sloped & (watch.rejections == 0))
+    failed = verdict.probed & ~stationary & ~(sloped & (watch.rejections == 0) & (watch.idle > 2))
     changes = watch.changes + (verdict.surprised | verdict.discarded)
     watch = watch._replace(
         rejections=jnp.where(
             verdict.accepted | verdict.probed | renewed, 0, rejections
         ),
-        first_loss=jnp.where(
-            renewed & (search.line.phase == Phase.START), loss, watch.first_loss
-        ),
-        largest_norm=jnp.maximum(
-            watch.largest_norm, jnp.where(verdict.adopted, trial.norm, 0)
-        ),
+        first_loss=jnp.where(first, loss, watch.first_loss),
+        first_norm=first_norm,
+        steepest=steepest,
         best_loss=jnp.where(
             renewed | (verdict.accepted & lower_loss), loss, watch.best_loss
         ),
@@ -125,7 +128,8 @@ def _compare_loss_with_slopes(
 
     shrink = ratio(predicted, watch.predicted)
     proportional = jnp.abs(discrepancy - shrink * watch.discrepancy) < 0.1 * discrepancy
-    strike = suspect & proportional & (shrink < 0.75)
+    straight = jnp.abs(trial.curvature) < predicted / 2
+    strike = suspect & proportional & straight & (shrink < 0.75)
     strikes = jnp.where(strike, watch.strikes + 1, 0)
 
     stays = discrepancy > 0.7 * watch.discrepancy

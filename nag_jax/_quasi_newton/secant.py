@@ -23,6 +23,7 @@ class Secant(NamedTuple):
     at_origin: Array
     moved: Array  # Whether the origin moves to the point received,
     extension: Array | float  # and by what multiple of p beyond it.
+    size: int  # The number of parameters.
 
     @property
     def change(self) -> Array:

@@ -88,7 +88,8 @@ class Watch(NamedTuple):
     noise: Array  # The measured rounding error of the loss.
     mismatch: Array  # Whether the gradient is known not to be the loss's.
     first_loss: Array
-    largest_norm: Array
+    first_norm: Array
+    steepest: Array  # The largest gradient norm seen on the scale of the start.
     best_loss: Array
     best_grad_norm: Array
     idle: Array  # Evaluations since either best improved.
@@ -97,7 +98,7 @@ class Watch(NamedTuple):
 
 
 class Tally(NamedTuple):
-    count: Array  # Accepted iterates.
+    n_iters: Array  # Accepted iterates.
     n_evals: Array
     n_restarts: Array
     status: Array
@@ -124,3 +125,4 @@ class QuasiNewtonState(NamedTuple):
     grad: Tree
     parked: Array  # Whether `params` were left at the iterate, as whole iterations do.
     fell_back: Array  # Whether `value_fn` was given but could not be used.
+    count: Array  # Calls of `update`, as in Optax.

@@ -8,10 +8,13 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from nag_jax._quasi_newton.algebra import dot, ratio
-from nag_jax._quasi_newton.state import Phase, Search, unknown_loss
+from nag_jax._quasi_newton.scaling import first_length
 from nag_jax._quasi_newton.secant import Secant
+from nag_jax._quasi_newton.state import Phase, Search, unknown_loss
 from nag_jax._quasi_newton.trial import Precision, Trial
 from nag_jax._quasi_newton.verdict import Verdict, loss_noise
+
+_MAX_STREAK = 8
 
 
 class Plan(NamedTuple):
@@ -40,14 +43,6 @@ class StepRule(Protocol):
         secant: Secant,
         precision: Precision,
     ) -> Plan: ...
-
-
-def first_length(norm: Array) -> Array:
-    """The length of a step taken with no knowledge of the curvature."""
-    return FIRST * jnp.maximum(norm, 1)
-
-
-FIRST = 0.1
 
 
 def _limit(
@@ -90,6 +85,7 @@ class Halving:
 
 class ExplicitPace(NamedTuple):
     lipschitz: Array
+    streak: Array  # Explicit steps since the last tested one.
 
 
 @dataclass(frozen=True)
@@ -104,7 +100,7 @@ class Explicit:
     pace: ClassVar[type] = ExplicitPace
 
     def init(self, dtype: DTypeLike) -> ExplicitPace:
-        return ExplicitPace(jnp.array(100, dtype))
+        return ExplicitPace(jnp.array(100, dtype), jnp.int32(0))
 
     def plan(
         self,
@@ -114,7 +110,10 @@ class Explicit:
         secant: Secant,
         precision: Precision,
     ) -> Plan:
-        line, accepted, lipschitz = search.line, search.accepted, search.pace.lipschitz
+        line, accepted, (lipschitz, streak) = search.line, search.accepted, search.pace
+        streak = jnp.where(
+            verdict.stepped, (streak + 1) * (line.phase == Phase.FORCED), streak
+        )
         delta = jnp.where(line.length > 1000, 1e-7, 1e-4)
         step_size = ratio(-delta * line.slope, lipschitz * line.length**2)
         forced = verdict.rejected & (line.phase == Phase.TRIAL) & (line.step_size == 1)
@@ -123,12 +122,14 @@ class Explicit:
             # The guard compares losses, so the step must show in the loss too.
             hidden = loss_noise(search, precision) + accepted.rounding
             forced &= (-step_size * line.slope > hidden) & (search.watch.rejections < 3)
+            # Explicit steps are tiny, and a long run of them has stalled.
+            forced &= streak < _MAX_STREAK
 
         measured = 100 * jnp.sqrt(dot(secant.change, secant.change)) / trial.length
         known = secant.pair.usable & jnp.isfinite(measured)
         unlimited = unknown_loss(lipschitz.dtype)
         return Plan(
-            ExplicitPace(jnp.where(known, measured, lipschitz)),
+            ExplicitPace(jnp.where(known, measured, lipschitz), streak),
             jnp.where(forced, step_size, 1),
             jnp.where(forced, unlimited, _limit(search, verdict, 0.5, unlimited)),
             forced,
@@ -169,7 +170,7 @@ class Adaptive:
         factor = jnp.sqrt(jnp.sqrt(jnp.clip(best / step_size, 0.2, 5)))
         informative = (verdict.stepped | verdict.rejected) & trial.finite
         informative &= (descent > 0) & ~trial.negligible & self.adapts
-        step_size = jnp.clip(jnp.where(informative, factor, 1) * step_size, LOW, 4)
+        step_size = jnp.clip(jnp.where(informative, factor, 1) * step_size, 0.05, 4)
         reset = search.line.phase == Phase.RESET
         step_size = jnp.where(reset, 1, step_size)
 
@@ -178,15 +179,11 @@ class Adaptive:
         )
         anew = verdict.renewed | verdict.probed
         norm = jnp.where(verdict.renewed, trial.norm, search.accepted.norm)
-        radius = jnp.where(anew, first_length(norm), radius)
+        radius = jnp.where(anew, jnp.maximum(first_length(norm), radius), radius)
 
         # A pair has already bent the direction; otherwise go to the parabola's minimum.
         parabola = jnp.clip(ratio(descent, 2 * (trial.rise + descent)), 0.1, 0.5)
         shrink = jnp.where(trial.finite, parabola, 0.1)
         shrink = jnp.where(secant.pair.usable, 0.7, shrink)
-        limit = _limit(search, verdict, shrink, CAP * radius)
+        limit = _limit(search, verdict, shrink, 3 * radius)
         return Plan(AdaptivePace(step_size, radius), step_size, limit)
-
-
-LOW = 0.01
-CAP = 3

@@ -78,6 +78,7 @@ def single_step(
         value=jnp.full_like(state.value, jnp.inf),
         parked=jnp.zeros_like(state.parked),
         fell_back=jnp.full_like(state.fell_back, fell_back),
+        count=state.count + 1,
     )
 
 
@@ -128,7 +129,7 @@ def whole_iteration(
 
     def step(loop: _Loop) -> _Loop:
         first = (loop.evaluations == 0) & ~known
-        point = jnp.where(first, like, iteration.requested(loop.search))
+        point = jnp.where(first, like, layout.rounded(iteration.requested(loop.search)))
         loss, gradient = lax.cond(
             first & ~(displaced & describes),
             lambda _: (incoming.loss, incoming.gradient),
@@ -140,7 +141,9 @@ def whole_iteration(
         )
         search = _advance(method, loop.search, evaluation, precision)
         tally = search.tally
-        done = (tally.count > loop.search.tally.count) | (tally.status >= FIRST_STOP)
+        done = (tally.n_iters > loop.search.tally.n_iters) | (
+            tally.status >= FIRST_STOP
+        )
         done |= ~describes | (loop.evaluations + 1 >= _MAX_EVALS_PER_ITERATION)
         gradient = jnp.where(tally.adopted, gradient, loop.gradient)
         return _Loop(search, gradient, loop.evaluations + 1, done)
@@ -159,6 +162,7 @@ def whole_iteration(
         grad=_conjugate(layout.unflatten(gradient)),
         parked=describes,
         fell_back=~describes,
+        count=state.count + 1,
     )
 
 

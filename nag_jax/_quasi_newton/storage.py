@@ -15,7 +15,7 @@ MemorySize = int | Literal["auto", "dense"]
 LARGEST_AUTO_DENSE = 4096
 _AUTO_PAIRS = (10, 64)
 _AUTO_HISTORY = 2**22  # Pairs times parameters, where those bounds allow.
-_LARGEST_FLOAT64_ROOT = 96
+_LARGEST_FLOAT64_ROOT = 1024
 
 
 def check_memory_size(memory_size: Any) -> None:

@@ -20,11 +20,12 @@ class Evaluation(NamedTuple):
 
 
 class Precision(NamedTuple):
-    """Machine epsilons."""
+    """Machine epsilons, and how many parameters there are without the padding."""
 
     each: Array | float  # Of each parameter.
     params: float  # The coarsest among them.
     loss: float
+    size: int
 
 
 class Trial(NamedTuple):

@@ -21,6 +21,7 @@ class Verdict(NamedTuple):
     stepped: Array  # The step passed its test, or needed none.
     accepted: Array  # ...and its end is the new iterate.
     rejected: Array
+    foreign: Array  # The loss moved far more than this step can explain.
 
     @property
     def adopted(self) -> Array:
@@ -99,4 +100,5 @@ def classify(
         stepped=stepped,
         accepted=stepped & (improved | (not guarded)),
         rejected=(is_trial | is_forced) & ~stepped,
+        foreign=guarded & is_forced & (jnp.abs(trial.rise) > 10 * tolerance),
     )

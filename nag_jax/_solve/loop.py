@@ -57,7 +57,7 @@ class Carry(NamedTuple):
     n_evals: Array
     log: Log
     loss_changed: Array
-    previous: Array  # The last loss and gradient norm.
+    previous: Array  # The last loss, and the lowest gradient norm.
     unchanged: Array  # Evaluations for which they have stayed the same.
 
 
@@ -163,11 +163,10 @@ def _step(
     if tally is None or before is None:
         is_iterate = jnp.isfinite(value + grad_norm)
         monotone, iterations = False, 1
-        previous = jnp.stack([value, grad_norm])
+        previous = jnp.stack([value, jnp.minimum(grad_norm, carry.previous[1])])
         rounding = 4 * jnp.finfo(dtype).eps * jnp.abs(value)
-        same = (jnp.abs(value - carry.previous[0]) <= rounding) & (
-            (grad_norm == carry.previous[1]) | (evals > 2)
-        )
+        same = jnp.abs(value - carry.previous[0]) <= rounding
+        same &= grad_norm >= carry.previous[1]
         unchanged = jnp.where(
             active & same, unchanged + evals, jnp.where(active, 0, unchanged)
         )
@@ -181,7 +180,7 @@ def _step(
     else:
         # A wrapper such as MultiSteps may have kept this evaluation from the method.
         is_iterate = tally.adopted & (tally.n_evals > before.n_evals)
-        monotone, iterations = tally.monotone, tally.count - before.count
+        monotone, iterations = tally.monotone, tally.n_iters - before.n_iters
         own_status = tally.status
     is_iterate &= active
 
@@ -206,6 +205,7 @@ def _step(
             (~active, carry.status),
             (small, Status.CONVERGED),
             (low, Status.TARGET_REACHED),
+            (limits.gtol is not None and own_status == Status.CONVERGED, Status.STALLED),
             (own_status >= FIRST_STOP, own_status),
             (tired, Status.OUT_OF_PATIENCE),
             (n_evals >= limits.max_evals, Status.MAX_EVALS),
@@ -237,7 +237,9 @@ def _grad_norm(grad: Tree, opt_state: optax.OptState) -> Array:
 
 def _line_search_evals(opt_state: optax.OptState) -> Any:
     kinds = (optax.ScaleByZoomLinesearchState, optax.ScaleByBacktrackingLinesearchState)
-    return sum(jnp.int32(search.info.num_linesearch_steps) for search in find(kinds, opt_state))
+    return sum(
+        jnp.int32(search.info.num_linesearch_steps) for search in find(kinds, opt_state)
+    )
 
 
 def _probe_stall(task: Task, carry: Carry) -> Carry:

@@ -5,7 +5,9 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import optax
+from jax.tree_util import Partial
 
 from nag_jax._quasi_newton.layout import vector_sharding
 from nag_jax._quasi_newton.methods import ssnaq
@@ -68,14 +70,23 @@ def minimize(
     task, params = make_task(fun, params, args, has_aux, monitor)
     limits = make_limits(max_evals, gtol, target, patience)
     packed = pack_optimizer(ssnaq() if optimizer is None else optimizer)
-    if state is None and vector_sharding(params) is not None:
-        # Under jit, `init` could not see how the parameters are sharded.
-        state = open_optimizer(packed).init(params)
+    starter = packed
+    if vector_sharding(params) is not None:
+        # Under jit, `init` could not see the sharding, which decides its padding too.
+        init, update = open_optimizer(packed)
+        state = init(params) if state is None else state
+        blank = Partial(_blank, jax.eval_shape(lambda: init(params)))
+        starter = pack_optimizer(optax.GradientTransformation(blank, update))
     return chunks.drive(
         functools.partial(_run, task, packed, limits),
-        _begin(task, packed, params, state),
+        _begin(task, starter, params, state),
         limits.max_evals,
         functools.partial(make_result, task),
         progress,
         callback,
     )
+
+
+def _blank(shapes: Tree, params: Tree) -> Tree:
+    """Stands in for `init` where a state is only compared with what it would give."""
+    return jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), shapes)

@@ -68,7 +68,7 @@ class Result:
 
     def __getitem__(self, index: Any) -> "Result":
         np.empty(self.shape)[index]  # JAX would clamp an index that is out of range.
-        return _tidy(jax.tree.map(lambda x: x[index] if is_array(x) else x, self))
+        return _tidy(jax.tree.map(lambda x: _take(x, index), self))
 
     def __iter__(self) -> Iterator["Result"]:
         return (self[i] for i in range(len(self)))
@@ -145,6 +145,13 @@ def make_result(task: Task, carry: Carry) -> Result:
             state=carry.state,
         )
     )
+
+
+def _take(leaf: Any, index: Any) -> Any:
+    if isinstance(leaf, jax.Array) and jax.typeof(leaf).sharding.mesh.explicit_axes:
+        # JAX refuses to guess where part of an explicitly sharded axis should live.
+        return leaf.at[index].get(out_sharding=leaf.sharding.update(spec=jax.P()))
+    return leaf[index] if is_array(leaf) else leaf
 
 
 def _tidy(result: Result) -> Result:

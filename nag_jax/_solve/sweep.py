@@ -1,5 +1,6 @@
 """Run `minimize` over many momenta and starts at once."""
 
+import contextlib
 import dataclasses
 import functools
 import math
@@ -11,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from jax import Array, lax
-from jax.sharding import NamedSharding
+from jax.sharding import Mesh, NamedSharding
 from jax.typing import ArrayLike
 
 from nag_jax import _checks, _memory
@@ -64,7 +65,7 @@ def sweep(
         stacked: Whether each leaf of `params` has a leading axis of starts.
 
     Returns:
-        A `Result` with a leading axis for momentum, and if `stacked` a second for start.
+        A `Result` with a leading axis for momentum, and if `stacked` one for start.
     """
     if not callable(optimizer):
         raise TypeError(
@@ -84,14 +85,15 @@ def sweep(
         each = xp.broadcast_to(xp.asarray(momentum), shape[::-1]).T
         return dataclasses.replace(result, momentum=each)
 
-    return chunks.drive(
-        functools.partial(_run, task, lanes, limits),
-        _begin(task, lanes, params, state),
-        limits.max_evals,
-        report,
-        progress,
-        callback,
-    )
+    with lanes.mesh_context():
+        return chunks.drive(
+            functools.partial(_run, task, lanes, limits),
+            _begin(task, lanes, params, state),
+            limits.max_evals,
+            report,
+            progress,
+            callback,
+        )
 
 
 @jax.tree_util.register_dataclass
@@ -107,6 +109,13 @@ class Lanes:
 
     def optimizer(self, momentum: Array) -> Packed:
         return pack_optimizer(self.factory.open()(momentum=momentum))
+
+    def mesh_context(self) -> contextlib.AbstractContextManager[Any]:
+        """JAX can vmap over an explicitly sharded axis only inside its mesh."""
+        mesh = self.sharding[1].mesh if self.sharding else None
+        if isinstance(mesh, Mesh) and mesh.explicit_axes:
+            return jax.set_mesh(mesh)
+        return contextlib.nullcontext()
 
     def placed(self, tree: Tree) -> Tree:
         if self.sharding is None:
@@ -146,7 +155,7 @@ def _run(task: Task, lanes: Lanes, limits: Limits, carry: Carry, until: Any) -> 
         return loop.run(task, lanes.optimizer(momentum), limits, carry, until)
 
     momentum = lanes.each_momentum()
-    if lanes.sharding is not None or jax.default_backend() != "cpu" or TOGETHER:
+    if lanes.sharding is not None or jax.default_backend() != "cpu":
         return lanes.placed(lanes.vmap(run)(momentum, carry))
 
     # A CPU gains little from batching, and loses the cache. Taking the lanes in turn
@@ -159,15 +168,12 @@ def _run(task: Task, lanes: Lanes, limits: Limits, carry: Carry, until: Any) -> 
     return lax.fori_loop(0, momentum.size, run_lane, carry)
 
 
-TOGETHER = False
-
-
 def _checked_momenta(momentum: Any, dtype: np.dtype) -> Array:
     values = jnp.asarray(momentum, dtype)
     if values.ndim != 1 or values.size == 0:
         raise ValueError(
-            f"momentum must be a non-empty list or 1-D array, got shape {values.shape}; "
-            "try [0.8, 0.9]."
+            f"momentum must be a non-empty list or 1-D array, got shape "
+            f"{values.shape}; try [0.8, 0.9]."
         )
     if not is_traced(momentum):
         for value in np.asarray(momentum):
@@ -179,8 +185,8 @@ def _count_starts(params: Tree) -> int:
     leading = {np.shape(leaf)[:1] for leaf in jax.tree.leaves(params)}
     if len(leading) > 1 or leading & {(), (0,)}:
         raise ValueError(
-            "stacked=True needs one leading axis of starts on every leaf of params, got "
-            f"leading axes {sorted(leading)}; build them with jax.vmap(init)(keys)."
+            "stacked=True needs one leading axis of starts on every leaf of params, "
+            f"got leading axes {sorted(leading)}; build them with jax.vmap(init)(keys)."
         )
     return leading.pop()[0]
 

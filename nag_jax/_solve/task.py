@@ -52,7 +52,7 @@ class Task:
     def with_static_leaves(self, params: Tree) -> Tree:
         return self.model.fill(jax.tree.leaves(params))
 
-    def loss(self, params: Tree) -> tuple[Array, Tree]:
+    def loss(self, params: Tree) -> tuple[Any, Tree]:
         output = self.fun.open()(self.with_static_leaves(params), *self.args.open())
         if self.has_aux and not (isinstance(output, tuple | list) and len(output) == 2):
             raise TypeError(

@@ -1,0 +1,43 @@
+"""The first step, and the H that gives it, when nothing is known of the curvature."""
+
+import jax.numpy as jnp
+from jax import Array
+
+from nag_jax._quasi_newton.algebra import dot
+
+# A longer first step can leave the basin that the start was chosen to lie in.
+_FIRST_STEP = 0.01
+# The variance of log|w| is about 1.2 in a random initialisation.
+_SPREAD_BY_CHANCE = 2
+
+
+def first_length(norm: Array) -> Array:
+    return _FIRST_STEP * jnp.maximum(norm, 1)
+
+
+def uniform(norm: Array, grad_norm: Array) -> Array:
+    """The multiple of I that gives a step of `first_length`."""
+    tiny = float(jnp.finfo(norm.dtype).tiny) ** 0.5
+    return first_length(norm) / jnp.maximum(grad_norm, tiny)
+
+
+def by_parameter(params: Array, gradient: Array, trust: Array) -> Array:
+    """A diagonal H that takes each parameter's size for its unit, if `trust` is set.
+
+    Physical parameters can differ by orders of magnitude, whereas the sizes of random
+    weights mean nothing. So sizes count only as far as their spread exceeds chance.
+    """
+    nonzero = params != 0
+    logs = jnp.log(jnp.where(nonzero, jnp.abs(params), 1))
+    count = jnp.maximum(jnp.sum(nonzero, dtype=params.dtype), 1)
+    mean = jnp.sum(logs) / count
+    # A parameter at zero has no size, and is given at least the unit 1.
+    logs = jnp.where(nonzero, logs - mean, jnp.maximum(-mean, 0))
+    spread = dot(jnp.where(nonzero, logs, 0), logs) / count
+    weight = jnp.where(
+        trust & (spread > _SPREAD_BY_CHANCE), 1 - _SPREAD_BY_CHANCE / spread, 0
+    )
+    widest = float(jnp.finfo(params.dtype).maxexp) / 8
+    unit = jnp.exp(jnp.clip(weight * logs, -widest, widest))
+    norms = (jnp.sqrt(dot(x, x)) for x in (params / unit, gradient * unit))
+    return uniform(*norms) * unit**2
