@@ -14,7 +14,8 @@ from nag_jax import _checks
 from nag_jax._nag import NagIterateState, NagState, combine
 from nag_jax._quasi_newton import storage
 from nag_jax._quasi_newton.layout import Layout
-from nag_jax._quasi_newton.state import QuasiNewtonState, unknown_loss
+from nag_jax._quasi_newton.packing import QuasiNewtonState, unpack
+from nag_jax._quasi_newton.state import unknown_loss
 from nag_jax._status import Status
 from nag_jax._trees import Tree, find, is_masked
 
@@ -85,7 +86,7 @@ def diagnostics(state: optax.OptState) -> Diagnostics:
         )
     if isinstance(ours, NagState):
         return _nag_diagnostics(ours)
-    search = ours.search
+    search = unpack(ours.search)
     loss = search.accepted.loss
     pairs = storage.pairs_in(search.curvature, lane_axes=loss.ndim)
     return Diagnostics(
@@ -96,9 +97,9 @@ def diagnostics(state: optax.OptState) -> Diagnostics:
         n_evals=search.tally.n_evals,
         n_restarts=search.tally.n_restarts,
         step_size=search.line.step_size,
-        at_iterate=ours.parked | search.line.returns_to_iterate,
+        at_iterate=search.tally.parked | search.line.returns_to_iterate,
         gradient_mismatch=search.watch.mismatch,
-        single_step_fallback=ours.fell_back,
+        single_step_fallback=search.tally.fell_back,
         storage="dense" if pairs is None else "limited",
         memory_size=pairs,
     )
@@ -135,7 +136,7 @@ def eval_params(state: optax.OptState, params: Tree) -> Tree:
     """
     for ours in _our_states(state):
         if isinstance(ours, QuasiNewtonState):
-            vector = ours.search.accepted.params
+            vector = unpack(ours.search).accepted.params
             params = _replace_owned(
                 params, ours.grad, lambda x, _, v=vector: Layout.of(x).unflatten(v)
             )
@@ -196,6 +197,8 @@ def _our_states(state: optax.OptState) -> list[Any]:
 
 def _unwrapped(record: Any) -> Any:
     """A state's own fields as bare arrays; Flax keeps each in a variable."""
+    if type(record) is tuple:
+        return tuple(map(_unwrapped, record))
     if not hasattr(record, "_fields"):
         return jax.tree.leaves(record)[0]
     shaped_like_params = ("grad", "velocity")

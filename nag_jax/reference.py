@@ -15,7 +15,7 @@ def _check_momentum(momentum: float) -> None:
 def nag_step(
     w: ArrayLike, v: ArrayLike, grad: ArrayLike, lr: float = 0.01, momentum: float = 0.9
 ) -> tuple[np.ndarray, np.ndarray]:
-    """One NAG step, given the gradient at `w - momentum * v`; returns the new (w, v)."""
+    """One NAG step, given the gradient at `w - momentum * v`, to the new (w, v)."""
     w, v, grad = (np.asarray(x) for x in (w, v, grad))
     _check_momentum(momentum)
     if not lr > 0:

@@ -21,7 +21,7 @@ def rosenbrock(x):
 
 
 def quadratic(n, seed=0, condition=100):
-    """A rotated quadratic whose minimum is 0, in its argument's dtype; and its argmin."""
+    """A rotated quadratic with minimum 0, in its argument's dtype, and its argmin."""
     rng = np.random.default_rng(seed)
     rotation = np.linalg.qr(rng.normal(size=(n, n)))[0]
     root = np.geomspace(1, condition**0.5, n)[:, None] * rotation

@@ -9,12 +9,15 @@ import pytest
 
 from nag_jax import diagnostics, minimize, mnaq, naq, ssnaq
 from nag_jax._quasi_newton import storage
+from nag_jax._quasi_newton.packing import unpack
 from tests.problems import quadratic, step
 
 
 def inverse_hessian(state):
     stored = jax.tree.map(np.asarray, state.search.curvature)
-    matrix = stored.scale * (stored.matrix + stored.left.T @ stored.right)
+    matrix = stored.scale * (
+        stored.matrix + stored.left[: stored.slot].T @ stored.right[: stored.slot]
+    )
     return matrix @ matrix.T if len(stored.image) == 2 else matrix
 
 
@@ -32,7 +35,7 @@ def accepted_pairs(tx, size):
         point, old = params, state
         params, state = advance(params, state)
         if diagnostics(state).n_iters > diagnostics(old).n_iters:
-            line = old.search.line
+            line = unpack(old.search).line
             p, q = np.asarray(point - line.origin), gradient(point) - line.gradient
             yield p, np.asarray(q), old, inverse_hessian(state)
 

@@ -48,7 +48,8 @@ def family(x, kind, scale=1.0, shift=0.0):
     return scale * jax.lax.switch(kind, [losses[name] for name in KINDS])
 
 
-KINDS = "bowl origin rosenbrock nan-outside inf-outside plane dome wrong-sign offset kinked".split()  # noqa: SIM905
+KINDS = ["bowl", "origin", "rosenbrock", "nan-outside", "inf-outside", "plane", "dome"]
+KINDS += ["wrong-sign", "offset", "kinked"]
 
 
 def solve(name, kind, start, dtype=np.float64, scale=1.0, shift=0.0, **options):

@@ -14,10 +14,10 @@ MOMENTA = [0.0, 0.5, 0.9]
 STARTS = np.array([[-1.2, 1.0], [np.nan, 0.0], [0.9, 0.8]])
 
 
-@pytest.mark.parametrize("together", [True, False])
+@pytest.mark.parametrize("quorum", [0.0, 0.5, 1.0])
 @pytest.mark.parametrize("factory", [ssnaq, mnaq, partial(nag, 1e-3)])
-def test_a_sweep_equals_a_loop_despite_a_failing_lane(factory, together, monkeypatch):
-    monkeypatch.setattr(sweep_module, "_runs_together", lambda *_: together)
+def test_a_sweep_equals_a_loop_despite_a_failing_lane(factory, quorum, monkeypatch):
+    monkeypatch.setattr(sweep_module, "_quorum", lambda *_: quorum)
     options = {"max_evals": 30, "target": 1e-3}
     result = sweep(rosenbrock, STARTS, MOMENTA, factory, stacked=True, **options)
     assert result.shape == (3, 3)

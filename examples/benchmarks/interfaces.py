@@ -23,7 +23,15 @@ ssnaq,3e5,200,float64 ssnaq,1e7,1,float32 mnaq,700,1,float64 mnaq,3e5,10,float32
 naq,20,10,float32 naq,3e5,1,float64 nag,20,1,float32 nag,3e5,200,float64
 nag,1e7,10,float32
 """
-_COLUMNS = ["Floor", "Python loop", "scan", "Whole iteration", "minimize", "sweep", "Peer"]
+_COLUMNS = [
+    "Floor",
+    "Python loop",
+    "scan",
+    "Whole iteration",
+    "minimize",
+    "sweep",
+    "Peer",
+]
 
 
 def measure(name: str, size: int, leaves: int, dtype: str) -> list[str]:
@@ -47,7 +55,9 @@ def measure(name: str, size: int, leaves: int, dtype: str) -> list[str]:
     if not first_order:
         trials["Whole iteration"] = in_scan(timing.whole_iterations(tx, work), work)
     repeats = 3 if size < 5e6 else 1
-    seconds = dict(zip(trials, timing.compare(*trials.values(), repeats=repeats), strict=True))
+    seconds = dict(
+        zip(trials, timing.compare(*trials.values(), repeats=repeats), strict=True)
+    )
     return [timing.show(seconds[x]) if x in seconds else "" for x in _COLUMNS]
 
 
@@ -60,7 +70,9 @@ def main() -> None:
         size = int(float(size))
         with jax.enable_x64(dtype == "float64"):
             cells = measure(name, size, int(leaves), dtype)
-        print(f"| {' | '.join([name, f'{size:,}', leaves, dtype, *cells])} |", flush=True)
+        print(
+            f"| {' | '.join([name, f'{size:,}', leaves, dtype, *cells])} |", flush=True
+        )
         jax.clear_caches()
 
 

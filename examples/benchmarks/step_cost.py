@@ -86,9 +86,13 @@ def limited(options: Options) -> Rows:
         for factory in (nag_jax.ssnaq, nag_jax.naq)
     }
     lbfgs = timing.whole_iterations(optax.lbfgs(), work)
-    peer, *ours = compare(*(in_scan(x, work) for x in (lbfgs, *loops.values())), repeats=3)
+    peer, *ours = compare(
+        *(in_scan(x, work) for x in (lbfgs, *loops.values())), repeats=3
+    )
     for name, seconds in zip(loops, ours, strict=True):
-        yield _row(f"{name}, 10 pairs, n = 1,000,000", seconds, "optax.lbfgs step", peer)
+        yield _row(
+            f"{name}, 10 pairs, n = 1,000,000", seconds, "optax.lbfgs step", peer
+        )
 
 
 def nag(options: Options) -> Rows:
@@ -100,7 +104,10 @@ def nag(options: Options) -> Rows:
 
 def small(options: Options) -> Rows:
     work = _network(22, 500)
-    loops = timing.single_steps(nag_jax.ssnaq(), work), _peer(peers.optimistix_bfgs, work)
+    loops = (
+        timing.single_steps(nag_jax.ssnaq(), work),
+        _peer(peers.optimistix_bfgs, work),
+    )
     ours, peer = compare(*(in_scan(loop, work) for loop in loops), repeats=21)
     yield _row("Dense ssnaq, n = 22", ours, "Optimistix BFGS step", peer)
 
@@ -113,7 +120,9 @@ def driver(options: Options) -> Rows:
         scan = in_scan(timing.single_steps(tx, work), work)
         with contextlib.redirect_stderr(io.StringIO()):
             ours, bare = compare(timing.in_driver(call, work), scan, repeats=9)
-        yield _row(f"minimize with a bar, n = {work.start.size}", ours, "bare scan", bare)
+        yield _row(
+            f"minimize with a bar, n = {work.start.size}", ours, "bare scan", bare
+        )
 
 
 def _seconds(call: Callable[[], object]) -> timing.Trial:
@@ -129,14 +138,16 @@ def sweep(options: Options) -> Rows:
     problem, lanes, steps = problems.build("regression_2d"), options.lanes, 300
     work = Workload(problem.loss, problem.init(0), steps)
     starts = jnp.stack([problem.init(seed) for seed in range(lanes)])
-    run = partial(nag_jax.sweep, work.loss, momentum=[0.9], stacked=True, progress=False)
+    run = partial(
+        nag_jax.sweep, work.loss, momentum=[0.9], stacked=True, progress=False
+    )
 
     def vmapped(make: Callable[..., peers.Stepper]) -> Callable:
         init, step = make(work, work.start)
         scan = partial(jax.lax.scan, lambda carry, _: step(carry), length=steps)
         return partial(jax.jit(jax.vmap(lambda x: scan(init(x))[1])), starts)
 
-    # The target is the lowest median loss of any peer; each is timed to where it gets it.
+    # The target is the lowest median loss that any peer ends with.
     makers = (peers.ssbroyden, peers.optimistix_bfgs, peers.optax_lbfgs)
     calls = {make.__name__: vmapped(make) for make in makers}
     finals = {name: np.median(np.nanmin(call(), 1)) for name, call in calls.items()}
@@ -146,7 +157,9 @@ def sweep(options: Options) -> Rows:
     evals = int(reached.nonzero()[0][0]) + 1
     trials = _seconds(lambda: run(starts, max_evals=evals)), _seconds(calls[best])
     ours, peer = compare(*trials, repeats=3)
-    yield _row(f"sweep of {lanes:,} to equal median loss", ours, f"vmapped {best}", peer)
+    yield _row(
+        f"sweep of {lanes:,} to equal median loss", ours, f"vmapped {best}", peer
+    )
 
     # All lanes but two start where the target is already met.
     trained = run(starts, max_evals=steps).best()
@@ -171,7 +184,9 @@ def sweep(options: Options) -> Rows:
 def first_call(options: Options) -> Rows:
     layers = init_mlp(0, (2, 16, 16, 1))
     x = np.random.default_rng(0).normal(size=(200, 2))
-    work = Workload(lambda p: jnp.mean((apply_mlp(p, x) - x[:, :1] ** 2) ** 2), layers, 1)
+    work = Workload(
+        lambda p: jnp.mean((apply_mlp(p, x) - x[:, :1] ** 2) ** 2), layers, 1
+    )
 
     def cold(loop: Loop) -> timing.Trial:
         def trial() -> float:
@@ -196,7 +211,12 @@ def memory(options: Options) -> Rows:
         work = bowl(size)
         loop = timing.single_steps(nag_jax.ssnaq(memory_size=pairs), work)
         carry = jax.eval_shape(loop.init, work.start)
-        use = jax.jit(loop.step, donate_argnums=0).lower(carry).compile().memory_analysis()
+        use = (
+            jax.jit(loop.step, donate_argnums=0)
+            .lower(carry)
+            .compile()
+            .memory_analysis()
+        )
         peak = use.argument_size_in_bytes + use.temp_size_in_bytes
         peak += use.output_size_in_bytes - use.alias_size_in_bytes
         stored = 8 * size * (size if pairs == "dense" else 2 * pairs)

@@ -1,4 +1,4 @@
-"""Seconds per step through each way of calling an optimizer, for the cost benchmarks."""
+"""Seconds per step through each way of calling an optimizer."""
 
 from collections.abc import Callable
 from functools import partial
@@ -125,7 +125,9 @@ def in_python(loop: Loop, work: Workload) -> Trial:
 def in_scan(loop: Loop, work: Workload) -> Trial:
     @partial(jax.jit, donate_argnums=0)
     def run(carry: Any) -> Any:
-        return jax.lax.scan(lambda c, _: (loop.step(c), None), carry, length=work.steps)[0]
+        return jax.lax.scan(
+            lambda c, _: (loop.step(c), None), carry, length=work.steps
+        )[0]
 
     return _timed(loop, work, run)
 

@@ -17,7 +17,7 @@ from nag_jax import _checks
 from nag_jax._quasi_newton import iteration, stepping, storage
 from nag_jax._quasi_newton.iteration import Method, Parts
 from nag_jax._quasi_newton.layout import Layout, place, vector_sharding
-from nag_jax._quasi_newton.state import QuasiNewtonState, Search
+from nag_jax._quasi_newton.packing import PackedSearch, QuasiNewtonState, pack
 from nag_jax._trees import Tree, is_masked, is_traced
 
 _CALL = (
@@ -52,9 +52,9 @@ def _init(
     # Pad to equal shards, and never to nothing: Orbax refuses empty arrays.
     size = max(-(-sum(layout.sizes) // shards), 1) * shards
     pairs = storage.choose_pairs(memory_size, size, layout.dtype, shards)
-    search, *rest = _allocate(parts, size, pairs, sharding, params)
+    search, stale, count = _allocate(parts, size, pairs, sharding, params)
     grad = jax.tree.map(lambda x: jnp.zeros_like(x, jnp.result_type(x)), params)
-    return QuasiNewtonState(search, rest[0], grad, *rest[1:])
+    return QuasiNewtonState(search, stale, grad, count)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2, 3))
@@ -64,13 +64,13 @@ def _allocate(
     pairs: int | None,
     sharding: NamedSharding | None,
     params: Tree,
-) -> tuple[Search, Array, Array, Array, Array]:
+) -> tuple[PackedSearch, Array, Array]:
     layout = Layout.of(params)
     vector = place(jnp.zeros(size, layout.dtype), sharding, 0)
     vector = layout.flatten(params, vector)
 
-    stale, no = jnp.array(jnp.inf, vector.dtype), jnp.array(False)
-    state = (iteration.init(parts, vector, pairs), stale, no, no, jnp.int32(0))
+    search = pack(iteration.init(parts, vector, pairs))
+    state = (search, jnp.array(jnp.inf, vector.dtype), jnp.int32(0))
 
     def placed(path: Any, leaf: Array) -> Array:
         # H is split by rows; everything else along its last axis, if that is long.

@@ -5,6 +5,11 @@ from jax import Array, lax
 
 
 def dot(a: Array, b: Array) -> Array:
+    # Products with two rows are written out, so that they fuse with their neighbours.
+    if b.ndim == 2 and len(b) == 2:
+        return a[..., 0, None] * b[0] + a[..., 1, None] * b[1]
+    if b.ndim == 1 and a.ndim == 2 and (len(a) == 2 or b.size <= 32):
+        return jnp.sum(a * b, axis=-1)
     return jnp.matmul(a, b, precision=lax.Precision.HIGHEST)
 
 

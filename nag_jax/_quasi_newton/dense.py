@@ -1,8 +1,8 @@
 """Dense storage: an n×n matrix that is read once per product and rarely written.
 
-The matrix is `scale`·(`matrix` + `left`ᵀ`right`), where the thin factors hold recent
-updates. It is H itself, or a square root J with H = JJᵀ. The root costs a second pass,
-but cannot become indefinite and holds twice the digits of curvature.
+The matrix is `scale`·(`matrix` + `left`ᵀ`right`), where the first `slot` rows of the
+thin factors hold recent updates. It is H itself, or a square root J with H = JJᵀ. The
+root costs a second pass, but cannot become indefinite and holds twice the digits.
 
 `image` holds Hg for the origin's gradient g, and for a root also Jᵀg.
 """
@@ -21,8 +21,7 @@ from nag_jax._quasi_newton.state import Curvature
 from nag_jax._trees import in_any_lane
 
 # Up to this size the matrix stays in cache, and each update is written at once.
-_EAGER_SIZE = 96
-_DELAYED_UPDATES = 16
+_EAGER_SIZE = 256
 _PANEL_COLUMNS = 256
 
 
@@ -37,7 +36,8 @@ class _Update(NamedTuple):
 
 
 def init(size: int, dtype: DTypeLike, root: bool) -> Curvature:
-    rows = 1 if size <= _EAGER_SIZE else 2 * _DELAYED_UPDATES
+    # A longer delay makes folds rarer, but each product dearer.
+    rows = 1 if size <= _EAGER_SIZE else 2 * min(max(size // 64, 8), 48)
     return Curvature(
         matrix=jnp.eye(size, dtype=dtype),
         left=jnp.zeros((rows, size), dtype),
@@ -73,15 +73,17 @@ def advance(
         curvature = _fold(curvature, reset, diagonal)
     matrix, left, right, _, scale, _, slot = curvature
 
+    filled = jnp.arange(len(left)) < slot
+
     def apply(x: Array) -> Array:
         if eager:
             return times(matrix, x)
-        return scale * (times(matrix, x) + dot(times(right, x), left))
+        return scale * (times(matrix, x) + dot(filled * times(right, x), left))
 
     def apply_transpose(x: Array) -> Array:
         if eager:
             return dot(x, matrix)
-        return scale * (dot(x, matrix) + dot(times(left, x), right))
+        return scale * (dot(x, matrix) + dot(filled * times(left, x), right))
 
     def images(x: Array) -> Array:
         if not root:
@@ -107,7 +109,9 @@ def advance(
             scale=scale * update.factor,
             slot=slot + 2,
         )
-    return curvature._replace(image=update.image), update.image[0], update.indefinite
+    # After an overflow there is no direction, and the iterate is evaluated again.
+    image = jnp.where(jnp.isfinite(update.image), update.image, 0)
+    return curvature._replace(image=image), image[0], update.indefinite
 
 
 def _broyden(
@@ -181,7 +185,10 @@ def _fold(curvature: Curvature, reset: Array, diagonal: Array) -> Curvature:
         start = jnp.minimum(index * width, size - width)
         columns = start + jnp.arange(width)
         old = lax.dynamic_slice_in_dim(matrix, start, width, 1)
-        recent = dot(left.T, lax.dynamic_slice_in_dim(right, start, width, 1))
+        recent = lax.dynamic_slice_in_dim(right, start, width, 1)
+        recent = dot(
+            left.T, jnp.where(jnp.arange(len(left))[:, None] < slot, recent, 0)
+        )
         fresh = jnp.where(jnp.arange(size)[:, None] == columns, diagonal[:, None], 0)
         new = jnp.where(reset, fresh, scale * (old + recent))
         # The last panel may overlap the one before it.
@@ -190,7 +197,6 @@ def _fold(curvature: Curvature, reset: Array, diagonal: Array) -> Curvature:
 
     return curvature._replace(
         matrix=lax.fori_loop(0, jnp.where(due, panels, 0), fold_panel, matrix),
-        left=jnp.where(due, 0, left),
         scale=jnp.where(due, 1, scale),
         slot=jnp.where(due, 0, slot),
     )

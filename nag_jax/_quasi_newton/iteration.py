@@ -82,7 +82,14 @@ def init(parts: Parts, params: Array, pairs: int | None) -> Search:
         parts.step_rule.init(dtype),
         safeguards.init(dtype),
         Tally(
-            none, none, none, jnp.int32(Status.RUNNING), no, jnp.array(parts.guarded)
+            none,
+            none,
+            none,
+            jnp.int32(Status.RUNNING),
+            no,
+            jnp.array(parts.guarded),
+            no,
+            no,
         ),
     )
 
@@ -155,6 +162,7 @@ def advance(
             (probing, Phase.PROBE),
             (retrying & (step_size < 1e-3), Phase.REFRESH),
             (retrying | ahead.evaluate, Phase.LOOKAHEAD),
+            (~descends & (line.phase == Phase.AUDIT), Phase.RESET),
             (~descends & verdict.refreshed, Phase.AUDIT),
             (~descends, Phase.REFRESH),
             (plan.forced, Phase.FORCED),
@@ -218,7 +226,9 @@ def _learn(
     )
     if storage.pairs_in(search.curvature) is not None:
         scale = scaling.uniform(trial.norm, trial.grad_norm)
-        return *limited.advance(search.curvature, secant, parts.scaled, reset, scale), False
+        return *limited.advance(
+            search.curvature, secant, parts.scaled, reset, scale
+        ), False
 
     def diagonal() -> Array:
         # Resets alternate, so that neither guess at the scales can trap the run.

@@ -81,9 +81,13 @@ def observe(
     steepest = jnp.maximum(watch.steepest, jnp.where(nearby, trial.grad_norm, 0))
     stationary, sloped = _read_probe(search, trial, precision)
     # Weights that have run away can make even a large gradient look like rounding.
-    stationary &= search.accepted.grad_norm <= precision.params**(1/3) * steepest
+    stationary &= search.accepted.grad_norm <= precision.params ** (1 / 3) * steepest
     # Steps that pass on slopes, down a real slope, are progress that the loss hides.
-    failed = verdict.probed & ~stationary & ~(sloped & (watch.rejections == 0) & (watch.idle > 2))
+    failed = (
+        verdict.probed
+        & ~stationary
+        & ~(sloped & (watch.rejections == 0) & (watch.idle > 2))
+    )
     changes = watch.changes + (verdict.surprised | verdict.discarded)
     watch = watch._replace(
         rejections=jnp.where(

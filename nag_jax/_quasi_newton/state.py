@@ -1,17 +1,18 @@
-"""The records that the quasi-Newton methods carry. Users checkpoint these.
+"""The records that the quasi-Newton methods carry. Vectors are flat (see `layout`).
 
-Vectors are flat (see `layout`). Optax finds `value`, `grad` and `count` by name, so
-each of those names appears exactly once.
+The order of the fields is part of the checkpoint format (see `packing`).
 """
 
 import enum
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
 from jax.typing import DTypeLike
 
-from nag_jax._trees import Tree
+Number = Annotated[Array, "a real scalar"]
+Counter = Annotated[Array, "an int32 scalar"]
+Flag = Annotated[Array, "a boolean scalar"]
 
 
 class Phase(enum.IntEnum):
@@ -36,10 +37,10 @@ class Accepted(NamedTuple):
     """The iterate w."""
 
     params: Array
-    loss: Array
-    grad_norm: Array
-    norm: Array
-    rounding: Array  # How far rounding the parameters can move the loss.
+    loss: Number
+    grad_norm: Number
+    norm: Number
+    rounding: Number  # How far rounding the parameters can move the loss.
 
 
 class Line(NamedTuple):
@@ -48,14 +49,14 @@ class Line(NamedTuple):
     origin: Array  # y
     gradient: Array  # g, at y
     direction: Array  # d
-    loss: Array  # At y.
-    rise: Array  # E(y) − E(w), as estimated from slopes.
-    estimated: Array  # Whether the loss and gradient at y were never evaluated.
-    slope: Array  # gᵀd
-    length: Array  # ‖d‖
-    step_size: Array  # α
-    limit: Array  # The longest step allowed.
-    phase: Array
+    loss: Number  # At y.
+    rise: Number  # E(y) − E(w), as estimated from slopes.
+    estimated: Flag  # Whether the loss and gradient at y were never evaluated.
+    slope: Number  # gᵀd
+    length: Number  # ‖d‖
+    step_size: Number  # α
+    limit: Number  # The longest step allowed.
+    phase: Counter
 
     @property
     def returns_to_iterate(self) -> Array:
@@ -81,29 +82,31 @@ class Curvature(NamedTuple):
 class Watch(NamedTuple):
     """What the safeguards remember."""
 
-    rejections: Array  # Trials since the last accepted one.
-    discrepancy: Array  # The last trial's change in loss, less what slopes predicted.
-    predicted: Array  # That trial's −gᵀp.
-    strikes: Array  # Rejections in a row whose discrepancy shrank with the step.
-    noise: Array  # The measured rounding error of the loss.
-    mismatch: Array  # Whether the gradient is known not to be the loss's.
-    first_loss: Array
-    first_norm: Array
-    steepest: Array  # The largest gradient norm seen on the scale of the start.
-    best_loss: Array
-    best_grad_norm: Array
-    idle: Array  # Evaluations since either best improved.
-    alarms: Array  # Failed probes since then.
-    changes: Array  # A fading count of changes of the loss that cost a step.
+    rejections: Counter  # Trials since the last accepted one.
+    discrepancy: Number  # The last trial's change in loss, less what slopes predicted.
+    predicted: Number  # That trial's −gᵀp.
+    strikes: Counter  # Rejections in a row whose discrepancy shrank with the step.
+    noise: Number  # The measured rounding error of the loss.
+    mismatch: Flag  # Whether the gradient is known not to be the loss's.
+    first_loss: Number
+    first_norm: Number
+    steepest: Number  # The largest gradient norm seen on the scale of the start.
+    best_loss: Number
+    best_grad_norm: Number
+    idle: Counter  # Evaluations since either best improved.
+    alarms: Counter  # Failed probes since then.
+    changes: Number  # A fading count of changes of the loss that cost a step.
 
 
 class Tally(NamedTuple):
-    n_iters: Array  # Accepted iterates.
-    n_evals: Array
-    n_restarts: Array
-    status: Array
-    adopted: Array  # Whether the last point evaluated is now the accepted one.
-    monotone: Array  # Whether the accepted point is always the best one.
+    n_iters: Counter  # Accepted iterates.
+    n_evals: Counter
+    n_restarts: Counter
+    status: Counter
+    adopted: Flag  # Whether the last point evaluated is now the accepted one.
+    monotone: Flag  # Whether the accepted point is always the best one.
+    parked: Flag  # Whether `params` were left at the iterate, as whole iterations do.
+    fell_back: Flag  # Whether `value_fn` was given but could not be used.
 
 
 class Search(NamedTuple):
@@ -115,14 +118,3 @@ class Search(NamedTuple):
     pace: Any  # The step rule's own record.
     watch: Watch
     tally: Tally
-
-
-class QuasiNewtonState(NamedTuple):
-    """The Optax state of `mnaq`, `naq` and `ssnaq`."""
-
-    search: Search
-    value: Array  # With `grad`, for `optax.value_and_grad_from_state`; inf if stale.
-    grad: Tree
-    parked: Array  # Whether `params` were left at the iterate, as whole iterations do.
-    fell_back: Array  # Whether `value_fn` was given but could not be used.
-    count: Array  # Calls of `update`, as in Optax.

@@ -50,9 +50,21 @@ def _limit(
 ) -> Array:
     """Shorten a rejected step, keep the limit across a refresh, or start `fresh`."""
     line = search.line
-    resumed = line.returns_to_iterate & ~verdict.renewed & (search.watch.rejections > 0)
+    announced = verdict.renewed & ~verdict.surprised
+    resumed = line.returns_to_iterate & ~announced & (search.watch.rejections > 0)
     shortened = shrink * line.step_size * line.length
     return jnp.where(verdict.rejected, shortened, jnp.where(resumed, line.limit, fresh))
+
+
+def _longest(search: Search, precision: Precision) -> Array:
+    """The published rules have no limit. Near the end a guarded one needs one: pairs
+    are then mostly rounding, and can make H enormous."""
+    accepted = search.accepted
+    ending = accepted.grad_norm < precision.params**0.5 * search.watch.steepest
+    ending &= search.tally.monotone
+    return jnp.where(
+        ending, first_length(accepted.norm), unknown_loss(accepted.norm.dtype)
+    )
 
 
 class HalvingPace(NamedTuple):
@@ -78,7 +90,7 @@ class Halving:
         secant: Secant,
         precision: Precision,
     ) -> Plan:
-        limit = _limit(search, verdict, 0.5, unknown_loss(trial.length.dtype))
+        limit = _limit(search, verdict, 0.5, _longest(search, precision))
         failed = verdict.rejected & (search.line.step_size / 2 < self.shortest)
         return Plan(search.pace, 1.0, limit, failed=failed)
 
@@ -124,14 +136,16 @@ class Explicit:
             forced &= (-step_size * line.slope > hidden) & (search.watch.rejections < 3)
             # Explicit steps are tiny, and a long run of them has stalled.
             forced &= streak < _MAX_STREAK
+            # A loss that moves by itself would drown them.
+            forced &= search.watch.changes < 0.1
 
         measured = 100 * jnp.sqrt(dot(secant.change, secant.change)) / trial.length
         known = secant.pair.usable & jnp.isfinite(measured)
-        unlimited = unknown_loss(lipschitz.dtype)
+        limit = _limit(search, verdict, 0.5, _longest(search, precision))
         return Plan(
             ExplicitPace(jnp.where(known, measured, lipschitz), streak),
             jnp.where(forced, step_size, 1),
-            jnp.where(forced, unlimited, _limit(search, verdict, 0.5, unlimited)),
+            jnp.where(forced, unknown_loss(limit.dtype), limit),
             forced,
         )
 

@@ -11,7 +11,8 @@ from nag_jax import _checks
 from nag_jax._quasi_newton import iteration
 from nag_jax._quasi_newton.iteration import Method
 from nag_jax._quasi_newton.layout import Layout, automatically
-from nag_jax._quasi_newton.state import Phase, QuasiNewtonState, Search
+from nag_jax._quasi_newton.packing import PackedSearch, QuasiNewtonState, pack, unpack
+from nag_jax._quasi_newton.state import Phase, Search
 from nag_jax._quasi_newton.trial import Evaluation, Precision
 from nag_jax._quasi_newton.verdict import plausible_noise
 from nag_jax._status import FIRST_STOP
@@ -69,17 +70,19 @@ def single_step(
     method: Method, state: QuasiNewtonState, call: Call, fell_back: bool
 ) -> tuple[Tree, QuasiNewtonState]:
     """Take one evaluation, and move `params` to the next point that is needed."""
-    layout, evaluation, precision = _receive(state.search, call)
-    search = _abandon_trial(state.search, state.parked)
+    search = unpack(state.search)
+    layout, evaluation, precision = _receive(search, call)
+    search = _abandon_trial(search, search.tally.parked)
     search = _advance(method, search, evaluation, precision)
     updates = layout.unflatten(iteration.requested(search) - evaluation.params)
-    return updates, state._replace(
-        search=search,
-        value=jnp.full_like(state.value, jnp.inf),
-        parked=jnp.zeros_like(state.parked),
-        fell_back=jnp.full_like(state.fell_back, fell_back),
-        count=state.count + 1,
-    )
+    stale = jnp.full_like(state.value, jnp.inf)
+    packed = _pack(search, parked=jnp.array(False), fell_back=jnp.array(fell_back))
+    return updates, QuasiNewtonState(packed, stale, state.grad, state.count + 1)
+
+
+def _pack(search: Search, *, parked: Array, fell_back: Array) -> PackedSearch:
+    tally = search.tally._replace(parked=parked, fell_back=fell_back)
+    return pack(search._replace(tally=tally))
 
 
 class _Loop(NamedTuple):
@@ -98,8 +101,9 @@ def whole_iteration(
     keywords: dict[str, Any],
 ) -> tuple[Tree, QuasiNewtonState]:
     """Evaluate `value_fn` until the next iterate is accepted, and move there."""
-    layout, incoming, precision = _receive(state.search, call)
-    accepted, like = state.search.accepted, incoming.params
+    search = unpack(state.search)
+    layout, incoming, precision = _receive(search, call)
+    accepted, parked, like = search.accepted, search.tally.parked, incoming.params
 
     def evaluate(point: Array) -> tuple[Array, Array]:
         def loss(params: Tree) -> Array:
@@ -112,12 +116,12 @@ def whole_iteration(
 
     # If a later link moved `params`, the caller may have read a stale cache.
     cached = layout.flatten(_conjugate(state.grad), like)
-    rounding = 4 * precision.params * (accepted.norm + state.search.line.length)
-    displaced = state.parked & (_norm(like - accepted.params) > rounding)
-    noise = plausible_noise(state.search.watch, accepted.loss, precision)
-    new_batch = state.parked & ~(jnp.abs(incoming.loss - accepted.loss) <= noise)
+    rounding = 4 * precision.params * (accepted.norm + search.line.length)
+    displaced = parked & (_norm(like - accepted.params) > rounding)
+    noise = plausible_noise(search.watch, accepted.loss, precision)
+    new_batch = parked & ~(jnp.abs(incoming.loss - accepted.loss) <= noise)
     changed = call.loss_changed | displaced | new_batch
-    known = state.parked & ~changed & _close(incoming.gradient, cached, 1e-2)
+    known = parked & ~changed & _close(incoming.gradient, cached, 1e-2)
 
     if call.grad is not None:
         describes = incoming.unaltered
@@ -148,7 +152,7 @@ def whole_iteration(
         gradient = jnp.where(tally.adopted, gradient, loop.gradient)
         return _Loop(search, gradient, loop.evaluations + 1, done)
 
-    search = _abandon_trial(state.search, state.parked & ~known)
+    search = _abandon_trial(search, parked & ~known)
     resting = known & (search.tally.status >= FIRST_STOP)
     start = _Loop(search, cached, jnp.int32(0), resting)
     search, gradient, *_ = lax.while_loop(lambda loop: ~loop.done, step, start)
@@ -157,11 +161,9 @@ def whole_iteration(
     # The gradient is only known to belong to the iterate if one was adopted here.
     fresh = describes & ~displaced & (search.tally.adopted | known)
     return layout.unflatten(target - like), QuasiNewtonState(
-        search=search,
+        search=_pack(search, parked=describes, fell_back=~describes),
         value=jnp.where(fresh, search.accepted.loss, jnp.inf),
         grad=_conjugate(layout.unflatten(gradient)),
-        parked=describes,
-        fell_back=~describes,
         count=state.count + 1,
     )
 

@@ -100,5 +100,5 @@ def classify(
         stepped=stepped,
         accepted=stepped & (improved | (not guarded)),
         rejected=(is_trial | is_forced) & ~stepped,
-        foreign=guarded & is_forced & (jnp.abs(trial.rise) > 10 * tolerance),
+        foreign=guarded & ~watch.mismatch & (jnp.abs(trial.rise) > 2 * tolerance),
     )

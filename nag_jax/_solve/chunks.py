@@ -28,6 +28,15 @@ _GROWTH = 32
 _DISTRIBUTED_CHUNK = 100
 
 
+@contextlib.contextmanager
+def _quiet_donation() -> Iterator[None]:
+    """Under vmap the carry gains an axis, and JAX warns that it cannot reuse it."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Some donated buffers were not usable")
+        yield
+
+
+@_quiet_donation()
 def drive(
     advance: Advance,
     carry: Carry,

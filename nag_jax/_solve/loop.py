@@ -10,7 +10,8 @@ from jax import Array, lax
 from nag_jax import _checks, _stationarity
 from nag_jax._inspect import lookahead_params
 from nag_jax._nag import NagIterateState
-from nag_jax._quasi_newton.state import QuasiNewtonState, Tally
+from nag_jax._quasi_newton.packing import QuasiNewtonState, unpack
+from nag_jax._quasi_newton.state import Tally
 from nag_jax._solve import history
 from nag_jax._solve.history import History, Log
 from nag_jax._solve.task import (
@@ -22,7 +23,15 @@ from nag_jax._solve.task import (
     open_optimizer,
 )
 from nag_jax._status import FIRST_STOP, Status
-from nag_jax._trees import Tree, find, first_match, in_any_lane, select, working_dtype
+from nag_jax._trees import (
+    Tree,
+    find,
+    first_match,
+    in_any_lane,
+    mean_over_lanes,
+    select,
+    working_dtype,
+)
 
 # An optimizer with no stopping rule of its own has stalled after this many evaluations
 # in which neither the loss nor the gradient changed.
@@ -107,15 +116,25 @@ def _strongly_typed(tree: Tree) -> Tree:
 
 
 def run(
-    task: Task, optimizer: Packed, limits: Limits, carry: Carry, until: Any
+    task: Task,
+    optimizer: Packed,
+    limits: Limits,
+    carry: Carry,
+    until: Any,
+    quorum: float = 0,
 ) -> Carry:
-    """Step until the run stops, or has used `until` evaluations."""
+    """Step until the run stops, or has used `until` evaluations.
+
+    Under vmap it also returns when no more than `quorum` of the lanes are running.
+    """
     opened = open_optimizer(optimizer)
 
     # Vmapped lanes that have stopped keep stepping, with their records frozen: holding
     # their whole state still would cost another pass over it.
     def unfinished(carry: Carry) -> Array:
-        return in_any_lane((carry.status < FIRST_STOP) & (carry.n_evals < until))
+        active = carry.status < FIRST_STOP
+        quorate = mean_over_lanes(active.astype(jnp.float32)) > quorum
+        return quorate & in_any_lane(active & (carry.n_evals < until))
 
     carry = lax.while_loop(unfinished, lambda c: _step(task, opened, limits, c), carry)
     if _tally(carry.state.opt_state) is not None:
@@ -127,7 +146,7 @@ def run(
 def _tally(opt_state: optax.OptState) -> Tally | None:
     """The counts and status of our quasi-Newton method, if just one is in charge."""
     found = find(QuasiNewtonState, opt_state)
-    return found[0].search.tally if len(found) == 1 else None
+    return unpack(found[0].search).tally if len(found) == 1 else None
 
 
 def _step(
@@ -147,7 +166,7 @@ def _step(
         at = lookahead_params(opt_state, params)
     value, aux, grad = evaluate(task, at)
 
-    # Ours take one evaluation at a time; a line search from Optax calls the loss itself.
+    # Ours take one evaluation at a time; an Optax line search calls the loss itself.
     keywords: dict[str, Any] = {"value_fn": lambda params: task.loss(params)[0]}
     if find(QuasiNewtonState, opt_state):
         keywords = {"loss_changed": carry.loss_changed}
@@ -205,7 +224,10 @@ def _step(
             (~active, carry.status),
             (small, Status.CONVERGED),
             (low, Status.TARGET_REACHED),
-            (limits.gtol is not None and own_status == Status.CONVERGED, Status.STALLED),
+            (
+                limits.gtol is not None and own_status == Status.CONVERGED,
+                Status.STALLED,
+            ),
             (own_status >= FIRST_STOP, own_status),
             (tired, Status.OUT_OF_PATIENCE),
             (n_evals >= limits.max_evals, Status.MAX_EVALS),
@@ -229,7 +251,7 @@ def _step(
 def _grad_norm(grad: Tree, opt_state: optax.OptState) -> Array:
     if isinstance(opt_state, QuasiNewtonState):
         # It is needed only at iterates, where the method has just measured it.
-        return opt_state.search.accepted.grad_norm
+        return unpack(opt_state.search).accepted.grad_norm
     dtype = working_dtype(grad)
     squares = [jnp.sum(jnp.abs(x).astype(dtype) ** 2) for x in jax.tree.leaves(grad)]
     return jnp.sqrt(jnp.sum(jnp.stack(squares)))

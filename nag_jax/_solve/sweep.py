@@ -30,6 +30,7 @@ from nag_jax._solve.task import (
     make_task,
     pack_optimizer,
 )
+from nag_jax._status import FIRST_STOP
 from nag_jax._trees import Tree, is_array, is_traced, split, working_dtype
 
 Factory = Callable[..., optax.GradientTransformation]
@@ -85,9 +86,18 @@ def sweep(
         each = xp.broadcast_to(xp.asarray(momentum), shape[::-1]).T
         return dataclasses.replace(result, momentum=each)
 
+    size = sum(np.size(x) for x in jax.tree.leaves(params)) // math.prod(shape[1:])
+    quorum = _quorum(lanes, size)
+
+    def advance(carry: Carry, until: Any) -> Carry:
+        if is_traced(carry.status):
+            return _run(task, lanes, limits, carry, until, None if quorum == 1 else 0.0)
+        together = np.mean(np.asarray(carry.status) < FIRST_STOP) > quorum
+        return _run(task, lanes, limits, carry, until, quorum if together else None)
+
     with lanes.mesh_context():
         return chunks.drive(
-            functools.partial(_run, task, lanes, limits),
+            advance,
             _begin(task, lanes, params, state),
             limits.max_evals,
             report,
@@ -149,23 +159,42 @@ def _begin(task: Task, lanes: Lanes, params: Tree, state: Any) -> Carry:
     return lanes.placed(carry)
 
 
-@functools.partial(jax.jit, donate_argnames="carry")
-def _run(task: Task, lanes: Lanes, limits: Limits, carry: Carry, until: Any) -> Carry:
+@functools.partial(jax.jit, donate_argnames="carry", static_argnames="quorum")
+def _run(
+    task: Task,
+    lanes: Lanes,
+    limits: Limits,
+    carry: Carry,
+    until: Any,
+    quorum: float | None,
+) -> Carry:
     def run(momentum: Array, carry: Carry) -> Carry:
-        return loop.run(task, lanes.optimizer(momentum), limits, carry, until)
+        return loop.run(
+            task, lanes.optimizer(momentum), limits, carry, until, quorum or 0
+        )
 
     momentum = lanes.each_momentum()
-    if lanes.sharding is not None or jax.default_backend() != "cpu":
+    if quorum is not None:
         return lanes.placed(lanes.vmap(run)(momentum, carry))
 
-    # A CPU gains little from batching, and loses the cache. Taking the lanes in turn
-    # also means that those which have finished cost nothing.
+    # In turn, lanes that have finished cost nothing.
     def run_lane(number: Array, carry: Carry) -> Carry:
         index = jnp.unravel_index(number, lanes.shape)
         lane = run(momentum[index], jax.tree.map(lambda x: x[index], carry))
         return jax.tree.map(lambda x, new: x.at[index].set(new), carry, lane)
 
     return lax.fori_loop(0, momentum.size, run_lane, carry)
+
+
+def _quorum(lanes: Lanes, size: int) -> float:
+    """Lanes run together while more than this share of them are running, then in turn.
+
+    A CPU gains from batching only many small problems, whose time goes on launching
+    kernels. Larger ones would lose the cache.
+    """
+    if lanes.sharding is not None or jax.default_backend() != "cpu":
+        return 0.0
+    return 0.5 if size <= 64 and math.prod(lanes.shape) >= 16 else 1.0
 
 
 def _checked_momenta(momentum: Any, dtype: np.dtype) -> Array:
