@@ -1,23 +1,41 @@
 """Every method that a benchmark can name, with its set-up and its colour in plots."""
 
+import dataclasses
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
+import optax
 import threadpoolctl
 from jax import Array
 
+import nag_jax
 from examples.benchmarks import peers, runners
 from examples.benchmarks.peers import Objective
 from examples.benchmarks.runners import Runner
+from nag_jax._quasi_newton import corrections, formulas, lookahead, step_rules
+from nag_jax._quasi_newton.adapter import transformation
+from nag_jax._quasi_newton.methods import SSNAQ
 
 OURS = "ssnaq"
 
-# Each takes the nag_jax module, so that the peers can be run without it.
-VARIANTS: dict[str, Callable[[Any], Any]] = {
-    OURS: lambda nag_jax: nag_jax.ssnaq(),
-    "ssnaq-no-momentum": lambda nag_jax: nag_jax.ssnaq(momentum=0.0),
-    "mnaq": lambda nag_jax: nag_jax.mnaq(),
-    "naq": lambda nag_jax: nag_jax.naq(),
+
+def _ssnaq_with(**parts: Any) -> optax.GradientTransformation:
+    """An ablation. Parts are not public: only these benchmarks swap them."""
+    return transformation(dataclasses.replace(SSNAQ, **parts), 0.9, "auto")
+
+
+VARIANTS = {
+    OURS: nag_jax.ssnaq(),
+    "no-momentum": nag_jax.ssnaq(momentum=0.0),
+    "evaluated-lookahead": _ssnaq_with(lookahead=lookahead.evaluated),
+    "no-self-scaling": _ssnaq_with(formula=formulas.bfgs),
+    "no-damping": _ssnaq_with(correction=partial(corrections.powell_damping, least=0)),
+    "unit-steps": _ssnaq_with(step_rule=step_rules.Adaptive(adapts=False)),
+    "10-pairs": nag_jax.ssnaq(memory_size=10),
+    "30-pairs": nag_jax.ssnaq(memory_size=30),
+    "mnaq": nag_jax.mnaq(),
+    "naq": nag_jax.naq(),
 }
 
 
@@ -65,6 +83,4 @@ def runner(name: str, objective: Objective, like: Array) -> Runner:
     threadpoolctl.threadpool_limits(1, user_api="blas")
     if name in PEERS:
         return PEERS[name].runner(objective, like)
-    import nag_jax
-
-    return runners.minimize_runner(nag_jax.minimize, objective, VARIANTS[name](nag_jax))
+    return runners.minimize_runner(nag_jax.minimize, objective, VARIANTS[name])
