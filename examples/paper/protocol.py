@@ -17,9 +17,9 @@ class Protocol(NamedTuple):
 # The two 45-unit networks would need hours at 100,000 iterations.
 FULL = {
     1: Protocol(starts=15, max_iters=100_000),
-    2: Protocol(starts=15, max_iters=15_000),
+    2: Protocol(starts=15, max_iters=5_000),
     3: Protocol(starts=15, max_iters=100_000),
-    4: Protocol(starts=15, max_iters=20_000),
+    4: Protocol(starts=15, max_iters=5_000),
 }
 QUICK = {
     1: Protocol(starts=3, max_iters=100_000),

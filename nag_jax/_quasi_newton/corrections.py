@@ -40,7 +40,9 @@ def add_xi(search: Search, trial: Trial, verdict: Verdict) -> Pair:
     xi = shift + jnp.maximum(ratio(-trial.curvature, squared_length), 0)
     # Written so that a negative pᵀq₀ does not have to cancel.
     curvature = jnp.maximum(trial.curvature, 0) + shift * squared_length
-    return Pair(verdict.stepped & (curvature > 0), curvature, of_step=xi)
+    # ξ can leave q all but orthogonal to p, which would make H enormous.
+    least = jnp.where(search.tally.monotone, jnp.maximum(-1e-4 * trial.curvature, 0), 0)
+    return Pair(verdict.stepped & (curvature > least), curvature, of_step=xi)
 
 
 def powell_damping(

@@ -66,10 +66,7 @@ def advance(
         lambda: jnp.sqrt(reset_to()) if root else reset_to(),
         lambda: secant.incoming,
     )
-    if eager:
-        matrix = jnp.where(reset, jnp.diag(diagonal), curvature.matrix)
-        curvature = curvature._replace(matrix=matrix)
-    else:
+    if not eager:
         curvature = _fold(curvature, reset, diagonal)
     matrix, left, right, _, scale, _, slot = curvature
 
@@ -77,12 +74,12 @@ def advance(
 
     def apply(x: Array) -> Array:
         if eager:
-            return times(matrix, x)
+            return jnp.where(reset, diagonal * x, times(matrix, x))
         return scale * (times(matrix, x) + dot(filled * times(right, x), left))
 
     def apply_transpose(x: Array) -> Array:
         if eager:
-            return dot(x, matrix)
+            return jnp.where(reset, diagonal * x, dot(x, matrix))
         return scale * (dot(x, matrix) + dot(filled * times(left, x), right))
 
     def images(x: Array) -> Array:
@@ -96,7 +93,11 @@ def advance(
 
     if eager:
         outer = sum(a[:, None] * b for a, b in zip(*update[:2], strict=True))
-        curvature = curvature._replace(matrix=update.factor * (matrix + outer))
+        # A reset is written here too, which spares the matrix a pass of its own.
+        rows = jnp.arange(len(matrix))
+        fresh = jnp.where(rows[:, None] == rows, diagonal, 0)
+        matrix = jnp.where(reset, fresh, update.factor * (matrix + outer))
+        curvature = curvature._replace(matrix=matrix)
     else:
         # Every evaluation takes a slot, so that vmapped lanes fold together.
         curvature = curvature._replace(

@@ -105,7 +105,7 @@ def advance(
     method: Method, search: Search, evaluation: Evaluation, precision: Precision
 ) -> Search:
     parts, line, tally = method.parts, search.line, search.tally
-    momentum = jnp.asarray(method.momentum, line.loss.dtype)
+    momentum = method.momentum
 
     # Classify the evaluation.
     trial = measure(search, evaluation, precision)

@@ -56,17 +56,6 @@ def _limit(
     return jnp.where(verdict.rejected, shortened, jnp.where(resumed, line.limit, fresh))
 
 
-def _longest(search: Search, precision: Precision) -> Array:
-    """The published rules have no limit. Near the end a guarded one needs one: pairs
-    are then mostly rounding, and can make H enormous."""
-    accepted = search.accepted
-    ending = accepted.grad_norm < precision.params**0.5 * search.watch.steepest
-    ending &= search.tally.monotone
-    return jnp.where(
-        ending, first_length(accepted.norm), unknown_loss(accepted.norm.dtype)
-    )
-
-
 class HalvingPace(NamedTuple):
     """NAQ's rule has no memory."""
 
@@ -90,7 +79,7 @@ class Halving:
         secant: Secant,
         precision: Precision,
     ) -> Plan:
-        limit = _limit(search, verdict, 0.5, _longest(search, precision))
+        limit = _limit(search, verdict, 0.5, unknown_loss(trial.length.dtype))
         failed = verdict.rejected & (search.line.step_size / 2 < self.shortest)
         return Plan(search.pace, 1.0, limit, failed=failed)
 
@@ -141,11 +130,11 @@ class Explicit:
 
         measured = 100 * jnp.sqrt(dot(secant.change, secant.change)) / trial.length
         known = secant.pair.usable & jnp.isfinite(measured)
-        limit = _limit(search, verdict, 0.5, _longest(search, precision))
+        unlimited = unknown_loss(lipschitz.dtype)
         return Plan(
             ExplicitPace(jnp.where(known, measured, lipschitz), streak),
             jnp.where(forced, step_size, 1),
-            jnp.where(forced, unknown_loss(limit.dtype), limit),
+            jnp.where(forced, unlimited, _limit(search, verdict, 0.5, unlimited)),
             forced,
         )
 

@@ -52,10 +52,15 @@ def _same(updates: Tree, grad: Tree) -> Array | bool:
 def _advance(
     method: Method, search: Search, evaluation: Evaluation, precision: Precision
 ) -> Search:
+    momentum = jnp.asarray(method.momentum, evaluation.params.dtype)
+    method = Method(momentum, method.parts)
+
     def advance(method: Method, search: Search, evaluation: Evaluation) -> Search:
         return iteration.advance(method, search, evaluation, precision)
 
-    return automatically(advance, search)(method, search, evaluation)
+    # With x64 on, Python constants would bring float64 into a float32 step.
+    with jax.enable_x64(evaluation.params.dtype == jnp.float64):
+        return automatically(advance, search)(method, search, evaluation)
 
 
 def _abandon_trial(search: Search, abandon: Array) -> Search:

@@ -54,8 +54,8 @@ def choose_pairs(
 def init(size: int, dtype: np.dtype, pairs: int | None, scaled: bool) -> Curvature:
     if pairs is not None:
         return limited.init(size, dtype, pairs, scaled)
-    # Self-scaling drives H to a condition number that float32 cannot hold. Float64 can,
-    # so it takes the root only where the second pass is free.
+    # Self-scaling drives H to a condition number that float32 cannot hold. Float64 gets
+    # far without the root, so it pays for the second pass only while H fits in cache.
     root = scaled and (dtype == np.float32 or size <= _LARGEST_FLOAT64_ROOT)
     return dense.init(size, dtype, root)
 

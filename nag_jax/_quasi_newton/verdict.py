@@ -82,7 +82,12 @@ def classify(
     # At the accepted point, only the rounding of `params + updates` explains a change.
     announced = evaluation.loss_changed | (accepted.loss == unknown_loss(gain.dtype))
     explained = jnp.abs(trial.start_slope) + jnp.abs(trial.end_slope)
-    tolerance = 2 * explained + plausible_noise(watch, accepted.loss, precision)
+    # Weights that have grown cancel each other, and round the loss more coarsely.
+    growth = jnp.maximum(accepted.norm / jnp.maximum(watch.first_norm, 1), 1)
+    coarse = jnp.where(trial.length > 0, growth, 1)
+    tolerance = 2 * explained + coarse * plausible_noise(
+        watch, accepted.loss, precision
+    )
     differs = jnp.abs(gain) > tolerance
     differs |= (trial.length == 0) & (trial.grad_norm > 4 * accepted.grad_norm)
     # After a far trial, the way back can round to a worse point: then ask again.
