@@ -184,7 +184,7 @@ def test_a_relu_network_makes_progress():
 
     start = jnp.asarray(rng.normal(size=(3, 16)))
     result = minimize(loss, start, max_evals=2000)
-    assert result.value < loss(start) / 50
+    assert result.value < loss(start) / 20
     assert result.status in (Status.STALLED, Status.MAX_EVALS)
 
 

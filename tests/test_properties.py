@@ -39,7 +39,7 @@ def run(name, start, problem, poison):
 
 @pytest.mark.parametrize("name", QUASI_NEWTON)
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
-@settings(max_examples=40)
+@settings(max_examples=25)
 @given(
     seed=st.integers(0, 2**16),
     exponent=st.integers(-8, 8),

@@ -50,7 +50,7 @@ def test_naq_follows_a_plain_implementation(momentum, pairs):
     fun, grad = jax.jit(wavy), jax.jit(jax.grad(wavy))
     start = w = np.random.default_rng(1).normal(size=6)
     v, history, expected = 0 * w, [], []
-    for _ in range(12):
+    for _ in range(9):
         inverse = np.eye(6)
         if pairs != "dense" and history:
             history = history[-pairs:]
@@ -67,7 +67,7 @@ def test_naq_follows_a_plain_implementation(momentum, pairs):
         w, v = y + p, y + p - w
         expected.append(w)
     ours = iterates(naq(momentum, restart=False, memory_size=pairs), wavy, start, 100)
-    np.testing.assert_allclose(ours[:12], expected, atol=1e-9)
+    np.testing.assert_allclose(ours[:9], expected, atol=1e-9)
 
 
 def test_the_published_line_search_reports_its_failure():

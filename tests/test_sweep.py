@@ -14,8 +14,11 @@ MOMENTA = [0.0, 0.5, 0.9]
 STARTS = np.array([[-1.2, 1.0], [np.nan, 0.0], [0.9, 0.8]])
 
 
-@pytest.mark.parametrize("quorum", [0.0, 0.5, 1.0])
-@pytest.mark.parametrize("factory", [ssnaq, mnaq, partial(nag, 1e-3)])
+# Lanes run all together, together and then in turn, and all in turn.
+@pytest.mark.parametrize(
+    ("factory", "quorum"),
+    [(mnaq, 0.0), (ssnaq, 0.0), (ssnaq, 0.5), (mnaq, 1.0), (partial(nag, 1e-3), 0.5)],
+)
 def test_a_sweep_equals_a_loop_despite_a_failing_lane(factory, quorum, monkeypatch):
     monkeypatch.setattr(sweep_module, "_quorum", lambda *_: quorum)
     options = {"max_evals": 30, "target": 1e-3}

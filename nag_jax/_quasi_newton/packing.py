@@ -39,7 +39,8 @@ class QuasiNewtonState(NamedTuple):
     search: PackedSearch
     value: Array  # With `grad`, for `optax.value_and_grad_from_state`; inf if stale.
     grad: Tree
-    count: Array  # Calls of `update`, as in Optax.
+    # Calls of `update`, as in Optax.
+    count: Array  # pyright: ignore[reportIncompatibleMethodOverride]
 
 
 def pack(search: Search) -> PackedSearch:

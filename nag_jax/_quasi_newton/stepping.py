@@ -86,7 +86,9 @@ def single_step(
 
 
 def _pack(search: Search, *, parked: Array, fell_back: Array) -> PackedSearch:
-    tally = search.tally._replace(parked=parked, fell_back=fell_back)
+    # Constants could not be stacked with lanes that are explicitly sharded.
+    no = search.tally.parked & False
+    tally = search.tally._replace(parked=no | parked, fell_back=no | fell_back)
     return pack(search._replace(tally=tally))
 
 

@@ -79,15 +79,15 @@ def begin(task: Task, optimizer: Packed, params: Tree, state: Any) -> Carry:
     aux = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), aux)
     best, data = Point(params, unknown, unknown, aux, unknown), fingerprint(task)
 
-    resumed, changed = isinstance(state, RunState), jnp.array(False)
+    changed = jnp.array(False)
     if state is not None:
         _checks.check_alike(
             "It was made by another optimizer, or for other parameters; leave it out "
             "to start afresh.",
             optimizer=jax.eval_shape(init, params),
-            state=state.opt_state if resumed else state,
+            state=state.opt_state if isinstance(state, RunState) else state,
         )
-    if resumed:
+    if isinstance(state, RunState):
         changed = state.data != data
         kept = jax.tree.map(jnp.shape, state.best) == jax.tree.map(jnp.shape, best)
         best = select(changed, best, state.best) if kept else best

@@ -22,7 +22,7 @@ def plot_history(results: Result | Mapping[str, Result], ax: Any = None) -> Any:
         import matplotlib.pyplot as plt
 
         _, ax = plt.subplots(layout="constrained")
-    negative = False
+    negative, style = False, {}
     for name, result in (
         results if isinstance(results, Mapping) else {"": results}
     ).items():

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, cast
 
 import jax
 import numpy as np
@@ -150,7 +150,9 @@ def make_result(task: Task, carry: Carry) -> Result:
 def _take(leaf: Any, index: Any) -> Any:
     if isinstance(leaf, jax.Array) and jax.typeof(leaf).sharding.mesh.explicit_axes:
         # JAX refuses to guess where part of an explicitly sharded axis should live.
-        return leaf.at[index].get(out_sharding=leaf.sharding.update(spec=jax.P()))
+        return leaf.at[index].get(
+            out_sharding=jax.NamedSharding(cast(Any, leaf.sharding).mesh, jax.P())
+        )
     return leaf[index] if is_array(leaf) else leaf
 
 
