@@ -12,7 +12,7 @@ from tests.problems import QUASI_NEWTON, rosenbrock, step
 
 OPTIMIZERS = QUASI_NEWTON | {"nag": nag_jax.nag}
 # Large enough for dense storage to delay its writes.
-PARAMS = jax.ShapeDtypeStruct((120,), jnp.float32)
+PARAMS = jax.ShapeDtypeStruct((300,), jnp.float32)
 
 
 def export(function, *args):

@@ -21,3 +21,7 @@ def times(matrix: Array, vectors: Array) -> Array:
 def ratio(numerator: Array | float, denominator: Array) -> Array:
     """The quotient, or zero where the denominator is zero."""
     return jnp.where(denominator == 0, 0, numerator / denominator)
+
+
+def finite_or_zero(x: Array) -> Array:
+    return jnp.where(jnp.isfinite(x), x, 0)

@@ -15,7 +15,7 @@ from jax import Array, lax
 from jax.typing import DTypeLike
 
 from nag_jax._quasi_newton import formulas
-from nag_jax._quasi_newton.algebra import dot, times
+from nag_jax._quasi_newton.algebra import dot, finite_or_zero, times
 from nag_jax._quasi_newton.secant import Secant
 from nag_jax._quasi_newton.state import Curvature
 from nag_jax._trees import in_any_lane
@@ -111,7 +111,7 @@ def advance(
             slot=slot + 2,
         )
     # After an overflow there is no direction, and the iterate is evaluated again.
-    image = jnp.where(jnp.isfinite(update.image), update.image, 0)
+    image = finite_or_zero(update.image)
     return curvature._replace(image=image), image[0], update.indefinite
 
 

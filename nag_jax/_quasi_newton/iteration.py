@@ -5,7 +5,7 @@ from it, and chooses the next point. It never calls the loss.
 """
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -19,9 +19,10 @@ from nag_jax._quasi_newton import (
     scaling,
     storage,
 )
-from nag_jax._quasi_newton.algebra import dot, ratio
+from nag_jax._quasi_newton.algebra import dot, finite_or_zero, ratio
 from nag_jax._quasi_newton.corrections import Correction
 from nag_jax._quasi_newton.formulas import Formula
+from nag_jax._quasi_newton.safeguards import Advice
 from nag_jax._quasi_newton.secant import Secant
 from nag_jax._quasi_newton.state import (
     Accepted,
@@ -32,7 +33,7 @@ from nag_jax._quasi_newton.state import (
     Tally,
     unknown_loss,
 )
-from nag_jax._quasi_newton.step_rules import StepRule
+from nag_jax._quasi_newton.step_rules import Plan, StepRule
 from nag_jax._quasi_newton.trial import Evaluation, Precision, Trial, measure
 from nag_jax._quasi_newton.verdict import Verdict, classify
 from nag_jax._status import FIRST_STOP, Status
@@ -75,22 +76,23 @@ def init(parts: Parts, params: Array, pairs: int | None) -> Search:
         limit=unknown,
         phase=jnp.int32(Phase.START),
     )
+    tally = Tally(
+        n_iters=none,
+        n_evals=none,
+        n_restarts=none,
+        status=jnp.int32(Status.RUNNING),
+        adopted=no,
+        monotone=jnp.array(parts.guarded),
+        parked=no,
+        fell_back=no,
+    )
     return Search(
         Accepted(params, unknown, zero, zero, zero),
         line,
         storage.init(params.size, dtype, pairs, parts.scaled),
         parts.step_rule.init(dtype),
         safeguards.init(dtype),
-        Tally(
-            none,
-            none,
-            none,
-            jnp.int32(Status.RUNNING),
-            no,
-            jnp.array(parts.guarded),
-            no,
-            no,
-        ),
+        tally,
     )
 
 
@@ -105,7 +107,6 @@ def advance(
     method: Method, search: Search, evaluation: Evaluation, precision: Precision
 ) -> Search:
     parts, line, tally = method.parts, search.line, search.tally
-    momentum = method.momentum
 
     # Classify the evaluation.
     trial = measure(search, evaluation, precision)
@@ -117,7 +118,7 @@ def advance(
     accepted = _accept(search.accepted, evaluation, trial, verdict)
 
     # Learn from it.
-    ahead = parts.lookahead(momentum, trial, verdict)
+    ahead = parts.lookahead(method.momentum, trial, verdict)
     pair = parts.correction(search, trial, verdict)
     pair = pair._replace(usable=pair.usable & ~verdict.foreign)
     moved = verdict.adopted | verdict.looked_ahead
@@ -135,56 +136,71 @@ def advance(
     # Choose the next point.
     plan = parts.step_rule.plan(search, trial, verdict, secant, precision)
     status = jnp.where(plan.failed, jnp.int32(Status.LINE_SEARCH_FAILED), advice.status)
-    probing = (line.phase == Phase.AUDIT) & verdict.refreshed & ~verdict.renewed
-    probe = safeguards.probe_direction(
-        watch, accepted.params, accepted.norm, secant.gradient, precision
-    )
-    direction = jnp.where(probing, probe, -product)
-    # A look-ahead point that is not finite is tried again at half the distance.
-    retrying = (line.phase == Phase.LOOKAHEAD) & ~verdict.looked_ahead
-    if ahead.evaluate is not False:
-        velocity = accepted.params - search.accepted.params
-        direction = jnp.where(retrying, line.direction, direction)
-        direction = jnp.where(ahead.evaluate, velocity, direction)
-    slope, length = dot(secant.gradient, direction), jnp.sqrt(dot(direction, direction))
-    descends = (slope < 0) & jnp.isfinite(slope + length)
-
-    step_size = jnp.minimum(plan.step_size, ratio(plan.limit, length))
-    step_size = jnp.where(retrying, line.step_size / 2, step_size)
-    step_size = jnp.where(probing, 1, jnp.where(ahead.evaluate, momentum, step_size))
-    phase = first_match(
-        [
-            (line.returns_to_iterate & ~verdict.refreshed, line.phase),
-            ((status >= FIRST_STOP) | verdict.discarded, Phase.REFRESH),
-            (advice.reset, Phase.RESET),
-            (advice.audit | indefinite, Phase.AUDIT),
-            (advice.refresh | verdict.restarted, Phase.REFRESH),
-            (probing, Phase.PROBE),
-            (retrying & (step_size < 1e-3), Phase.REFRESH),
-            (retrying | ahead.evaluate, Phase.LOOKAHEAD),
-            (~descends & (line.phase == Phase.AUDIT), Phase.RESET),
-            (~descends & verdict.refreshed, Phase.AUDIT),
-            (~descends, Phase.REFRESH),
-            (plan.forced, Phase.FORCED),
-        ],
-        Phase.TRIAL,
-    )
-    line = _move_origin(line, evaluation, secant, verdict)._replace(
-        direction=direction,
-        slope=jnp.where(jnp.isfinite(slope), slope, 0),
-        length=jnp.where(jnp.isfinite(length), length, 0),
-        step_size=jnp.where(jnp.isfinite(step_size), step_size, 0),
-        limit=plan.limit,
-        phase=phase,
-    )
+    advice = advice._replace(status=status, audit=advice.audit | indefinite)
+    probe = safeguards.probe_direction(watch, accepted, secant.gradient, precision)
+    velocity = accepted.params - search.accepted.params
+    options = _Directions(-product, probe, velocity, method.momentum, ahead.evaluate)
+    line = _move_origin(line, evaluation, secant, verdict)
+    line = _aim(line, options, plan, verdict, advice)
     tally = tally._replace(
         n_iters=tally.n_iters + verdict.accepted,
         n_evals=tally.n_evals + 1,
-        n_restarts=tally.n_restarts + (verdict.restarted | (phase == Phase.RESET)),
+        n_restarts=tally.n_restarts + (verdict.restarted | (line.phase == Phase.RESET)),
         status=status,
         adopted=verdict.adopted,
     )
     return Search(accepted, line, curvature, plan.pace, watch, tally)
+
+
+class _Directions(NamedTuple):
+    descent: Array  # −Hg
+    probe: Array
+    velocity: Array
+    momentum: Any
+    look_ahead: Array | bool
+
+
+def _aim(
+    line: Line, options: _Directions, plan: Plan, verdict: Verdict, advice: Advice
+) -> Line:
+    """Set the direction, step size and purpose of the next evaluation."""
+    probing = (line.phase == Phase.AUDIT) & verdict.refreshed & ~verdict.renewed
+    direction = jnp.where(probing, options.probe, options.descent)
+    # A look-ahead point that is not finite is tried again at half the distance.
+    retrying = (line.phase == Phase.LOOKAHEAD) & ~verdict.looked_ahead
+    if options.look_ahead is not False:
+        direction = jnp.where(retrying, line.direction, direction)
+        direction = jnp.where(options.look_ahead, options.velocity, direction)
+    slope, length = dot(line.gradient, direction), jnp.sqrt(dot(direction, direction))
+    descends = (slope < 0) & jnp.isfinite(slope + length)
+
+    step_size = jnp.minimum(plan.step_size, ratio(plan.limit, length))
+    step_size = jnp.where(retrying, line.step_size / 2, step_size)
+    step_size = jnp.where(options.look_ahead, options.momentum, step_size)
+    step_size = jnp.where(probing, 1, step_size)
+    in_order = [
+        (line.returns_to_iterate & ~verdict.refreshed, line.phase),
+        ((advice.status >= FIRST_STOP) | verdict.discarded, Phase.REFRESH),
+        (advice.reset, Phase.RESET),
+        (advice.audit, Phase.AUDIT),
+        (advice.refresh | verdict.restarted, Phase.REFRESH),
+        (probing, Phase.PROBE),
+        (retrying & (step_size < 1e-3), Phase.REFRESH),
+        (retrying | options.look_ahead, Phase.LOOKAHEAD),
+        # With no way down: take the product afresh, then probe, then give up on H.
+        (~descends & (line.phase == Phase.AUDIT), Phase.RESET),
+        (~descends & verdict.refreshed, Phase.AUDIT),
+        (~descends, Phase.REFRESH),
+        (plan.forced, Phase.FORCED),
+    ]
+    return line._replace(
+        direction=direction,
+        slope=finite_or_zero(slope),
+        length=finite_or_zero(length),
+        step_size=finite_or_zero(step_size),
+        limit=plan.limit,
+        phase=first_match(in_order, Phase.TRIAL),
+    )
 
 
 def _accept(
@@ -226,9 +242,8 @@ def _learn(
     )
     if storage.pairs_in(search.curvature) is not None:
         scale = scaling.uniform(trial.norm, trial.grad_norm)
-        return *limited.advance(
-            search.curvature, secant, parts.scaled, reset, scale
-        ), False
+        learned = limited.advance(search.curvature, secant, parts.scaled, reset, scale)
+        return *learned, False
 
     def diagonal() -> Array:
         # Resets alternate, so that neither guess at the scales can trap the run.

@@ -13,7 +13,7 @@ from jax.typing import DTypeLike
 
 from nag_jax import _stationarity
 from nag_jax._quasi_newton.algebra import ratio
-from nag_jax._quasi_newton.state import Phase, Search, Watch
+from nag_jax._quasi_newton.state import Accepted, Line, Phase, Search, Watch
 from nag_jax._quasi_newton.trial import Evaluation, Precision, Trial
 from nag_jax._quasi_newton.verdict import (
     MAX_REJECTIONS,
@@ -45,13 +45,15 @@ def init(dtype: DTypeLike) -> Watch:
 
 
 def probe_direction(
-    watch: Watch, params: Array, norm: Array, gradient: Array, precision: Precision
+    watch: Watch, accepted: Accepted, gradient: Array, precision: Precision
 ) -> Array:
     """The first probe respects each parameter's own scale; later ones are lenient."""
     first_norm = jnp.where(watch.first_norm > 0, watch.first_norm, 1)
-    typical = (norm + precision.params**0.25 * first_norm) / precision.size**0.5
+    typical = (
+        accepted.norm + precision.params**0.25 * first_norm
+    ) / precision.size**0.5
     floor = jnp.where(watch.alarms == 0, precision.params**0.5, 1) * typical
-    return _stationarity.probe_step(params, gradient, floor, precision.each)
+    return _stationarity.probe_step(accepted.params, gradient, floor, precision.each)
 
 
 def observe(
@@ -66,53 +68,68 @@ def observe(
     if guarded:
         watch, refresh = _compare_loss_with_slopes(search, trial, verdict, precision)
 
-    loss, renewed = evaluation.loss, verdict.renewed
-    lower_loss = loss < watch.best_loss - loss_noise(search, precision)
-    lower_gradient = trial.grad_norm < 0.9 * watch.best_grad_norm
-    progress = renewed | (verdict.accepted & (lower_loss | lower_gradient))
+    watch = _note_scales(watch, search.line.phase, evaluation, trial, verdict)
+    watch, progress = _note_records(
+        search, watch, evaluation, trial, verdict, precision
+    )
+
     rejections = watch.rejections + (verdict.rejected | verdict.restarted)
     exhausted = (trial.negligible & (rejections >= 3)) | (rejections >= MAX_REJECTIONS)
     # The longer a run has been, the rarer its records; and an unguarded one may climb.
     bored = guarded & ~progress & (watch.idle >= 48 + search.tally.n_evals // 8)
+    audit = (verdict.rejected & (bored | exhausted)) | (verdict.stepped & bored)
 
-    first = renewed & (search.line.phase == Phase.START)
-    first_norm = jnp.where(first, trial.norm, watch.first_norm)
-    nearby = trial.finite & (trial.norm <= 2 * first_norm + 1)
-    steepest = jnp.maximum(watch.steepest, jnp.where(nearby, trial.grad_norm, 0))
-    stationary, sloped = _read_probe(search, trial, precision)
-    # Weights that have run away can make even a large gradient look like rounding.
-    stationary &= search.accepted.grad_norm <= precision.params ** (1 / 3) * steepest
-    # Steps that pass on slopes, down a real slope, are progress that the loss hides.
-    failed = (
-        verdict.probed
-        & ~stationary
-        & ~(sloped & (watch.rejections == 0) & (watch.idle > 2))
+    stationary, sloped = _read_probe(
+        search.line, search.accepted, watch, trial, precision
     )
+    # Steps that pass on slopes, down a real slope, are progress that the loss hides.
+    hidden_progress = sloped & (watch.rejections == 0) & (watch.idle > 2)
+    failed = verdict.probed & ~stationary & ~hidden_progress
+
     changes = watch.changes + (verdict.surprised | verdict.discarded)
+    cleared = verdict.accepted | verdict.probed | verdict.renewed
     watch = watch._replace(
-        rejections=jnp.where(
-            verdict.accepted | verdict.probed | renewed, 0, rejections
-        ),
-        first_loss=jnp.where(first, loss, watch.first_loss),
-        first_norm=first_norm,
-        steepest=steepest,
-        best_loss=jnp.where(
-            renewed | (verdict.accepted & lower_loss), loss, watch.best_loss
-        ),
-        best_grad_norm=jnp.where(
-            renewed | (verdict.accepted & (lower_loss | lower_gradient)),
-            trial.grad_norm,
-            watch.best_grad_norm,
-        ),
+        rejections=jnp.where(cleared, 0, rejections),
         idle=jnp.where(progress | verdict.probed, 0, watch.idle + 1),
         alarms=jnp.where(progress, 0, watch.alarms + failed),
         changes=jnp.where(verdict.accepted, 0.9 * changes, jnp.minimum(changes, 5)),
     )
     status = _status(search, watch, evaluation, trial, verdict, stationary)
-    audit = (verdict.rejected | verdict.stepped) & (
-        bored | exhausted & ~verdict.stepped
-    )
     return watch, Advice(status, failed, audit, refresh)
+
+
+def _note_scales(
+    watch: Watch, phase: Array, evaluation: Evaluation, trial: Trial, verdict: Verdict
+) -> Watch:
+    first = verdict.renewed & (phase == Phase.START)
+    first_norm = jnp.where(first, trial.norm, watch.first_norm)
+    nearby = trial.finite & (trial.norm <= 2 * first_norm + 1)
+    return watch._replace(
+        first_loss=jnp.where(first, evaluation.loss, watch.first_loss),
+        first_norm=first_norm,
+        steepest=jnp.maximum(watch.steepest, jnp.where(nearby, trial.grad_norm, 0)),
+    )
+
+
+def _note_records(
+    search: Search,
+    watch: Watch,
+    evaluation: Evaluation,
+    trial: Trial,
+    verdict: Verdict,
+    precision: Precision,
+) -> tuple[Watch, Array]:
+    """Progress is a new loss, a lower one, or a lower gradient at the same loss."""
+    lower = evaluation.loss < watch.best_loss - loss_noise(search, precision)
+    lower = verdict.renewed | (verdict.accepted & lower)
+    flatter = verdict.accepted & (trial.grad_norm < 0.9 * watch.best_grad_norm)
+    watch = watch._replace(
+        best_loss=jnp.where(lower, evaluation.loss, watch.best_loss),
+        best_grad_norm=jnp.where(
+            lower | flatter, trial.grad_norm, watch.best_grad_norm
+        ),
+    )
+    return watch, lower | flatter
 
 
 def _compare_loss_with_slopes(
@@ -151,16 +168,18 @@ def _compare_loss_with_slopes(
 
 
 def _read_probe(
-    search: Search, trial: Trial, precision: Precision
+    line: Line, accepted: Accepted, watch: Watch, trial: Trial, precision: Precision
 ) -> tuple[Array, Array]:
     """Whether the probe shows a stationary point, and whether clearly not one."""
     slopes, loose = (trial.start_slope, trial.end_slope), _stationarity.LOOSE_TOLERANCE
     strict = min(precision.params**0.25, loose)
-    tolerance = jnp.where(search.watch.alarms == 0, strict, loose)
+    tolerance = jnp.where(watch.alarms == 0, strict, loose)
     # A later link may have held the probe back.
-    arrived = trial.finite & (trial.start_slope <= search.line.slope / 4)
+    arrived = trial.finite & (trial.start_slope <= line.slope / 4)
+    # Weights that have run away can make even a large gradient look like rounding.
+    small = accepted.grad_norm <= precision.params ** (1 / 3) * watch.steepest
     return (
-        arrived & _stationarity.is_stationary(*slopes, tolerance),
+        arrived & small & _stationarity.is_stationary(*slopes, tolerance),
         arrived & ~_stationarity.is_stationary(*slopes, loose),
     )
 
