@@ -48,6 +48,15 @@ def test_minimize(name):
     assert_fit_for_accelerators(module, has_products=name != "nag")
 
 
+@pytest.mark.parametrize("name", ["ssnaq-dense", "mnaq-limited"])
+def test_a_float32_step_has_no_float64_arrays_with_x64_on(name):
+    tx = OPTIMIZERS[name]()
+    module = export(
+        partial(step, tx, rosenbrock), PARAMS, jax.eval_shape(tx.init, PARAMS)
+    )
+    assert "xf64>" not in module
+
+
 def test_progress_brings_a_host_callback():
     def solve(params):
         return nag_jax.minimize(rosenbrock, params, nag_jax.nag(), progress=True).params

@@ -22,9 +22,9 @@ OPTIMIZERS = QUASI_NEWTON | {"nag": lambda momentum=0.7: nag_jax.nag(0.1, moment
 STEPS = 20
 
 rng = np.random.default_rng(0)
-DATA = (rng.normal(size=(64, 40)) / 6, rng.normal(size=(64, 3)))
-# The devices do not divide its 123 parameters evenly.
-START = {"w": rng.normal(size=(40, 3)), "b": np.zeros(3)}
+DATA = (rng.normal(size=(64, 88)) / 9, rng.normal(size=(64, 3)))
+# The devices do not divide its 267 parameters evenly, and writes to H are delayed.
+START = {"w": rng.normal(size=(88, 3)), "b": np.zeros(3)}
 SPLIT = {"w": P("devices"), "b": P()}
 
 
@@ -47,7 +47,7 @@ def assert_close(actual, expected):
 
 
 def assert_long_axes_are_split(state):
-    long = [x for x in jax.tree.leaves(state) if x.size >= 120]
+    long = [x for x in jax.tree.leaves(state) if x.size >= 264]
     assert long
     assert all(4 * x.addressable_shards[0].data.size == x.size for x in long)
 
@@ -97,7 +97,7 @@ def test_the_state_is_sharded_with_the_parameters(mesh, optimizer, whole):
     assert_long_axes_are_split(state)
     if "dense" in optimizer:
         largest = max(jax.tree.leaves(state), key=np.size)
-        assert largest.addressable_shards[0].data.shape == (31, 124)
+        assert largest.addressable_shards[0].data.shape == (67, 268)
 
 
 @pytest.mark.parametrize("name", ["mnaq-dense"])
