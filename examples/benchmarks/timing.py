@@ -90,7 +90,7 @@ def floor(tx: optax.GradientTransformationExtraArgs, work: Workload) -> Loop:
         products = []
         for matrix, vector in zip(filled, vectors, strict=True):
             wide = jnp.resize(vector, matrix.shape[1])
-            products.append(1 + jnp.matmul(matrix, wide, precision="highest"))
+            products.append(1 + matrix @ wide)
         return gradient.step(inner), filled, products
 
     return Loop(init, step)

@@ -1,21 +1,36 @@
 """Products at full precision: TF32 or bfloat16 passes would wreck H."""
 
+import operator
+from functools import partial, reduce
+
 import jax.numpy as jnp
 from jax import Array, lax
 
+_FEW_ROWS = 10
+
 
 def dot(a: Array, b: Array) -> Array:
-    # Products with two rows are written out, so that they fuse with their neighbours.
-    if b.ndim == 2 and len(b) == 2:
-        return a[..., 0, None] * b[0] + a[..., 1, None] * b[1]
+    # Sums of a few rows are written out, so that they fuse with their neighbours.
+    if b.ndim == 2 and len(b) <= _FEW_ROWS:
+        return reduce(operator.add, (a[..., i, None] * row for i, row in enumerate(b)))
     if b.ndim == 1 and a.ndim == 2 and (len(a) == 2 or b.size <= 32):
         return jnp.sum(a * b, axis=-1)
-    return jnp.matmul(a, b, precision=lax.Precision.HIGHEST)
+    # XLA's matrix-matrix product is slow on two rows.
+    if a.ndim == b.ndim == len(a) == 2:
+        return jnp.stack([dot(row, b) for row in a])
+    highest = partial(jnp.matmul, precision=lax.Precision.HIGHEST)
+    if a.ndim == b.ndim:
+        return highest(a, b)
+    # A CPU is exact by default, and in JAX 0.12 asking for more costs it five times.
+    default = partial(jnp.matmul, precision=lax.Precision.DEFAULT)
+    return lax.platform_dependent(a, b, cpu=default, default=highest)
 
 
 def times(matrix: Array, vectors: Array) -> Array:
-    """`matrix` times one vector, or times each row of `vectors`."""
-    return dot(matrix, vectors) if vectors.ndim == 1 else dot(vectors, matrix.T)
+    """`matrix` times one vector, or times each of two rows."""
+    if vectors.ndim == 1:
+        return dot(matrix, vectors)
+    return jnp.stack([dot(matrix, row) for row in vectors])
 
 
 def ratio(numerator: Array | float, denominator: Array) -> Array:

@@ -22,6 +22,8 @@ from nag_jax._trees import in_any_lane
 
 # Up to this size the matrix stays in cache, and each update is written at once.
 _EAGER_SIZE = 256
+# Up to this size, one core does a step sooner than several.
+ONE_CORE_SIZE = 640
 _PANEL_COLUMNS = 256
 
 
@@ -37,7 +39,10 @@ class _Update(NamedTuple):
 
 def init(size: int, dtype: DTypeLike, root: bool) -> Curvature:
     # A longer delay makes folds rarer, but each product dearer.
-    rows = 1 if size <= _EAGER_SIZE else 2 * min(max(size // 64, 8), 48)
+    rows = 2 * min(size // 64, 48)
+    if size <= ONE_CORE_SIZE:
+        # One kernel can only fold by a product that is written out.
+        rows = 1 if size <= _EAGER_SIZE else 8
     return Curvature(
         matrix=jnp.eye(size, dtype=dtype),
         left=jnp.zeros((rows, size), dtype),
@@ -61,25 +66,23 @@ def advance(
     Returns H', H'g, and whether rounding has cost H its positive definiteness.
     """
     root, eager = len(curvature.image) == 2, len(curvature.left) == 1
-    diagonal = lax.cond(
-        in_any_lane(reset),
-        lambda: jnp.sqrt(reset_to()) if root else reset_to(),
-        lambda: secant.incoming,
-    )
-    if not eager:
-        curvature = _fold(curvature, reset, diagonal)
+    curvature = curvature if eager else _fold_if_full(curvature)
+    curvature = _reset(curvature, reset, lambda: reset_to() ** (0.5 if root else 1))
     matrix, left, right, _, scale, _, slot = curvature
 
     filled = jnp.arange(len(left)) < slot
 
     def apply(x: Array) -> Array:
         if eager:
-            return jnp.where(reset, diagonal * x, times(matrix, x))
-        return scale * (times(matrix, x) + dot(filled * times(right, x), left))
+            return times(matrix, x)
+        # Two vectors share one pass over a matrix that is too large for the cache.
+        shared = x.ndim == 2 and len(matrix) > ONE_CORE_SIZE
+        product = dot(matrix, x.T).T if shared else times(matrix, x)
+        return scale * (product + dot(filled * times(right, x), left))
 
     def apply_transpose(x: Array) -> Array:
         if eager:
-            return jnp.where(reset, diagonal * x, dot(x, matrix))
+            return dot(x, matrix)
         return scale * (dot(x, matrix) + dot(filled * times(left, x), right))
 
     def images(x: Array) -> Array:
@@ -92,12 +95,8 @@ def advance(
     update = _broyden(secant, formula, curvature.image, of_change, of_gradient)
 
     if eager:
-        outer = sum(a[:, None] * b for a, b in zip(*update[:2], strict=True))
-        # A reset is written here too, which spares the matrix a pass of its own.
-        rows = jnp.arange(len(matrix))
-        fresh = jnp.where(rows[:, None] == rows, diagonal, 0)
-        matrix = jnp.where(reset, fresh, update.factor * (matrix + outer))
-        curvature = curvature._replace(matrix=matrix)
+        outer = dot(update.left.T, update.right)
+        curvature = curvature._replace(matrix=update.factor * (matrix + outer))
     else:
         # Every evaluation takes a slot, so that vmapped lanes fold together.
         curvature = curvature._replace(
@@ -170,30 +169,48 @@ def _broyden(
     )
 
 
-def _fold(curvature: Curvature, reset: Array, diagonal: Array) -> Curvature:
-    """Add the thin factors to the matrix when they are full, or reset it.
+def _reset(
+    curvature: Curvature, reset: Array, diagonal: Callable[[], Array]
+) -> Curvature:
+    wanted = in_any_lane(reset)
+    values = lax.cond(wanted, diagonal, lambda: curvature.image[0])
+
+    def write(turn: Array, old: tuple[Array, Array]) -> tuple[Array, Array]:
+        # Using `turn` keeps XLA from building the new matrix ahead of the loop.
+        rows = jnp.arange(len(values))
+        fresh = jnp.where(rows[:, None] == rows + turn, values, 0)
+        return jnp.where(reset, fresh, old[0]), jnp.where(reset, 0, old[1])
+
+    # A loop of at most one turn writes in place, where a branch would copy.
+    turns = wanted.astype(jnp.int32)
+    matrix, left = lax.fori_loop(0, turns, write, (curvature.matrix, curvature.left))
+    scale = jnp.where(reset, 1, curvature.scale)
+    return curvature._replace(matrix=matrix, left=left, scale=scale)
+
+
+def _fold_if_full(curvature: Curvature) -> Curvature:
+    """Add the thin factors to the matrix when they are full.
 
     Working in panels keeps XLA from allocating a second matrix. They are columns, so
     that a matrix split over devices by rows needs no communication.
     """
     matrix, left, right, _, scale, _, slot = curvature
     size = len(matrix)
-    panels = -(-size // _PANEL_COLUMNS)
+    panels = 1 if size <= ONE_CORE_SIZE else -(-size // _PANEL_COLUMNS)
     width = -(-size // panels)
-    due = in_any_lane(reset | (slot >= len(left)))
+    due = in_any_lane(slot >= len(left))
 
     def fold_panel(index: Array, matrix: Array) -> Array:
+        # Using `index` keeps XLA from forming a lone panel ahead of the loop.
+        filled = (jnp.arange(len(left))[:, None] < slot) & (index < panels)
+        if panels == 1:
+            return scale * (matrix + dot(left.T, jnp.where(filled, right, 0)))
         start = jnp.minimum(index * width, size - width)
-        columns = start + jnp.arange(width)
         old = lax.dynamic_slice_in_dim(matrix, start, width, 1)
         recent = lax.dynamic_slice_in_dim(right, start, width, 1)
-        recent = dot(
-            left.T, jnp.where(jnp.arange(len(left))[:, None] < slot, recent, 0)
-        )
-        fresh = jnp.where(jnp.arange(size)[:, None] == columns, diagonal[:, None], 0)
-        new = jnp.where(reset, fresh, scale * (old + recent))
+        new = scale * (old + dot(left.T, jnp.where(filled, recent, 0)))
         # The last panel may overlap the one before it.
-        new = jnp.where(columns >= index * width, new, old)
+        new = jnp.where(start + jnp.arange(width) >= index * width, new, old)
         return lax.dynamic_update_slice_in_dim(matrix, new, start, 1)
 
     return curvature._replace(

@@ -6,9 +6,11 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.typing import ArrayLike
 
 from nag_jax import _checks
-from nag_jax._quasi_newton import iteration
+from nag_jax._fusion import as_one_kernel
+from nag_jax._quasi_newton import iteration, storage
 from nag_jax._quasi_newton.iteration import Method
 from nag_jax._quasi_newton.layout import Layout, automatically
 from nag_jax._quasi_newton.packing import PackedSearch, QuasiNewtonState, pack, unpack
@@ -50,17 +52,31 @@ def _same(updates: Tree, grad: Tree) -> Array | bool:
 
 
 def _advance(
-    method: Method, search: Search, evaluation: Evaluation, precision: Precision
-) -> Search:
-    momentum = jnp.asarray(method.momentum, evaluation.params.dtype)
-    method = Method(momentum, method.parts)
+    method: Method,
+    packed: PackedSearch,
+    evaluation: Evaluation,
+    precision: Precision,
+    fell_back: bool = False,
+) -> tuple[PackedSearch, Array]:
+    """Take one evaluation; return the new state and the point that it wants next."""
+    dtype = evaluation.params.dtype
 
-    def advance(method: Method, search: Search, evaluation: Evaluation) -> Search:
-        return iteration.advance(method, search, evaluation, precision)
+    def advance(
+        momentum: Array, packed: PackedSearch, evaluation: Evaluation
+    ) -> tuple[PackedSearch, Array]:
+        search = unpack(packed)
+        search = _abandon_trial(search, search.tally.parked)
+        moving = Method(momentum, method.parts)
+        search = iteration.advance(moving, search, evaluation, precision)
+        packed = _pack(search, parked=False, fell_back=fell_back)
+        return packed, iteration.requested(search)
 
+    momentum = jnp.asarray(method.momentum, dtype)
+    fused = as_one_kernel(advance) if storage.is_small(packed.curvature) else advance
     # With x64 on, Python constants would bring float64 into a float32 step.
-    with jax.enable_x64(evaluation.params.dtype == jnp.float64):
-        return automatically(advance, search)(method, search, evaluation)
+    with jax.enable_x64(dtype == jnp.float64):
+        like = packed, evaluation.params
+        return automatically(fused, like)(momentum, packed, evaluation)
 
 
 def _abandon_trial(search: Search, abandon: Array) -> Search:
@@ -75,17 +91,14 @@ def single_step(
     method: Method, state: QuasiNewtonState, call: Call, fell_back: bool
 ) -> tuple[Tree, QuasiNewtonState]:
     """Take one evaluation, and move `params` to the next point that is needed."""
-    search = unpack(state.search)
-    layout, evaluation, precision = _receive(search, call)
-    search = _abandon_trial(search, search.tally.parked)
-    search = _advance(method, search, evaluation, precision)
-    updates = layout.unflatten(iteration.requested(search) - evaluation.params)
+    layout, evaluation, precision = _receive(unpack(state.search), call)
+    packed, point = _advance(method, state.search, evaluation, precision, fell_back)
+    updates = layout.unflatten(point - evaluation.params)
     stale = jnp.full_like(state.value, jnp.inf)
-    packed = _pack(search, parked=jnp.array(False), fell_back=jnp.array(fell_back))
     return updates, QuasiNewtonState(packed, stale, state.grad, state.count + 1)
 
 
-def _pack(search: Search, *, parked: Array, fell_back: Array) -> PackedSearch:
+def _pack(search: Search, *, parked: ArrayLike, fell_back: ArrayLike) -> PackedSearch:
     # Constants could not be stacked with lanes that are explicitly sharded.
     no = search.tally.parked & False
     tally = search.tally._replace(parked=no | parked, fell_back=no | fell_back)
@@ -93,7 +106,8 @@ def _pack(search: Search, *, parked: Array, fell_back: Array) -> PackedSearch:
 
 
 class _Loop(NamedTuple):
-    search: Search
+    packed: PackedSearch
+    wanted: Array
     gradient: Array  # At the accepted point.
     evaluations: Array
     done: Array
@@ -140,7 +154,7 @@ def whole_iteration(
 
     def step(loop: _Loop) -> _Loop:
         first = (loop.evaluations == 0) & ~known
-        point = jnp.where(first, like, layout.rounded(iteration.requested(loop.search)))
+        point = jnp.where(first, like, layout.rounded(loop.wanted))
         loss, gradient = lax.cond(
             first & ~(displaced & describes),
             lambda _: (incoming.loss, incoming.gradient),
@@ -150,21 +164,21 @@ def whole_iteration(
         evaluation = Evaluation(
             point, loss, gradient, first & changed, incoming.unaltered
         )
-        search = _advance(method, loop.search, evaluation, precision)
-        tally = search.tally
-        done = (tally.n_iters > loop.search.tally.n_iters) | (
-            tally.status >= FIRST_STOP
-        )
+        packed, wanted = _advance(method, loop.packed, evaluation, precision)
+        tally = unpack(packed).tally
+        done = (tally.n_iters > search.tally.n_iters) | (tally.status >= FIRST_STOP)
         done |= ~describes | (loop.evaluations + 1 >= _MAX_EVALS_PER_ITERATION)
         gradient = jnp.where(tally.adopted, gradient, loop.gradient)
-        return _Loop(search, gradient, loop.evaluations + 1, done)
+        return _Loop(packed, wanted, gradient, loop.evaluations + 1, done)
 
     search = _abandon_trial(search, parked & ~known)
     resting = known & (search.tally.status >= FIRST_STOP)
-    start = _Loop(search, cached, jnp.int32(0), resting)
-    search, gradient, *_ = lax.while_loop(lambda loop: ~loop.done, step, start)
+    packed = _pack(search, parked=False, fell_back=False)
+    start = _Loop(packed, iteration.requested(search), cached, jnp.int32(0), resting)
+    packed, wanted, gradient, *_ = lax.while_loop(lambda loop: ~loop.done, step, start)
+    search = unpack(packed)
 
-    target = select(describes, search.accepted.params, iteration.requested(search))
+    target = select(describes, search.accepted.params, wanted)
     # The gradient is only known to belong to the iterate if one was adopted here.
     fresh = describes & ~displaced & (search.tally.adopted | known)
     return layout.unflatten(target - like), QuasiNewtonState(

@@ -60,6 +60,11 @@ def init(size: int, dtype: np.dtype, pairs: int | None, scaled: bool) -> Curvatu
     return dense.init(size, dtype, root)
 
 
+def is_small(curvature: Curvature) -> bool:
+    """Whether a step has too little arithmetic to share between threads."""
+    return pairs_in(curvature) is None and len(curvature.matrix) <= dense.ONE_CORE_SIZE
+
+
 def pairs_in(curvature: Curvature, lane_axes: int = 0) -> int | None:
     """The number of pairs that `curvature` has room for, or None if it is dense."""
     return None if curvature.diagonal.ndim == lane_axes else curvature.left.shape[-2]
