@@ -6,13 +6,14 @@ small loops by marking them with an attribute, and we set the same one.
 
 The attribute is not a stable interface, and marked code cannot hold matrix-matrix
 products, long reductions or collectives. So it is only set on the releases that it was
-tested with, on a single device, and outside vmap. The arithmetic is the same without it.
+tested with, on a single device, and outside vmap. Without it only the speed changes.
 """
 
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 import jax
+from jax import device_count
 from jax.experimental.xla_metadata import set_xla_metadata
 
 T = TypeVar("T")
@@ -22,7 +23,7 @@ _FIRST_UNTESTED_JAX = (0, 13)
 
 def as_one_kernel(function: Callable[..., T]) -> Callable[..., T]:
     """`function`, which takes all that is traced, and returns any matrix it takes."""
-    one_cpu = jax.default_backend() == "cpu" and jax.device_count() == 1
+    one_cpu = jax.default_backend() == "cpu" and device_count() == 1
     if not one_cpu or jax.__version_info__ >= _FIRST_UNTESTED_JAX:
         return function
 

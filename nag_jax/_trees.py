@@ -95,20 +95,16 @@ def jit_when_eager(function: Callable[..., T]) -> Callable[..., T]:
     return call
 
 
+@jax.custom_batching.custom_vmap
 def in_any_lane(flag: Array) -> Array:
     """`flag`, or under vmap whether any lane's is set.
 
     A branch on a batched flag runs both sides, and a loop on one copies its whole
     state. Use this where extra work is harmless to the lanes that did not ask for it.
     """
-    return mean_over_lanes(flag.astype(jnp.float32)) > 0
+    return flag
 
 
-@jax.custom_batching.custom_vmap
-def mean_over_lanes(number: Array) -> Array:
-    return number
-
-
-@mean_over_lanes.def_vmap
-def _reduce_lanes(size: int, batched: list[bool], number: Array) -> tuple[Array, bool]:
-    return mean_over_lanes(jnp.mean(number)), False
+@in_any_lane.def_vmap
+def _reduce_lanes(size: int, batched: list[bool], flag: Array) -> tuple[Array, bool]:
+    return in_any_lane(jnp.any(flag)), False

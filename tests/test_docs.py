@@ -18,6 +18,7 @@ PAGES = [page for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")] if block
 CASES = [(page, False) for page in sorted(PAGES)] + [(ROOT / "docs/recipes.md", True)]
 
 
+@pytest.mark.several_devices
 @pytest.mark.parametrize(
     ("page", "with_flax"), CASES, ids=lambda x: getattr(x, "name", x)
 )

@@ -18,6 +18,8 @@ from numpy.testing import assert_allclose
 import nag_jax
 from tests.problems import QUASI_NEWTON, step
 
+pytestmark = pytest.mark.several_devices
+
 OPTIMIZERS = QUASI_NEWTON | {"nag": lambda momentum=0.7: nag_jax.nag(0.1, momentum)}
 STEPS = 20
 

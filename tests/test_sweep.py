@@ -7,20 +7,21 @@ import pytest
 from matplotlib.figure import Figure
 
 from nag_jax import Status, minimize, mnaq, nag, plot_history, ssnaq, sweep
-from nag_jax._solve import sweep as sweep_module
+from nag_jax._solve import lanes
 from tests.problems import rosenbrock
 
 MOMENTA = [0.0, 0.5, 0.9]
 STARTS = np.array([[-1.2, 1.0], [np.nan, 0.0], [0.9, 0.8]])
 
 
-# Lanes run all together, together and then in turn, and all in turn.
+# With no threads the lanes run together under vmap, as on a GPU.
 @pytest.mark.parametrize(
-    ("factory", "quorum"),
-    [(mnaq, 0.0), (ssnaq, 0.0), (ssnaq, 0.5), (mnaq, 1.0), (partial(nag, 1e-3), 0.5)],
+    ("factory", "threads"),
+    [(mnaq, 0), (ssnaq, 0), (partial(nag, 1e-3), 0), (mnaq, 1), (ssnaq, 4)],
 )
-def test_a_sweep_equals_a_loop_despite_a_failing_lane(factory, quorum, monkeypatch):
-    monkeypatch.setattr(sweep_module, "_quorum", lambda *_: quorum)
+def test_a_sweep_equals_a_loop_despite_a_failing_lane(factory, threads, monkeypatch):
+    monkeypatch.setattr(lanes, "_runs_together", lambda _: threads == 0)
+    monkeypatch.setattr(lanes, "_count_threads", lambda *_: threads)
     options = {"max_evals": 30, "target": 1e-3}
     result = sweep(rosenbrock, STARTS, MOMENTA, factory, stacked=True, **options)
     assert result.shape == (3, 3)
@@ -66,3 +67,20 @@ def test_table_plot_and_indexing():
 def test_under_jit():
     solve = jax.jit(lambda momenta: sweep(rosenbrock, STARTS[0], momenta).params)
     np.testing.assert_allclose(solve(jnp.array(MOMENTA)), 1, atol=1e-12)
+
+
+def test_a_loss_may_close_over_a_vmapped_value():
+    def solve(centre):
+        return sweep(lambda x: (x - centre) ** 2, 0.0, MOMENTA).params
+
+    centres = jnp.array([1.0, 2.0])
+    np.testing.assert_allclose(jax.vmap(solve)(centres), np.outer(centres, np.ones(3)))
+
+
+@pytest.mark.parametrize("x64", [False, True])
+def test_threads_follow_the_callers_settings(x64, monkeypatch):
+    monkeypatch.setattr(lanes, "_count_threads", lambda *_: 2)
+    with jax.enable_x64(x64):
+        result = sweep(lambda x, c: (x - c) ** 2, 0.0, MOMENTA, args=(np.array(3.0),))
+    assert result.params.dtype == (np.float64 if x64 else np.float32)
+    np.testing.assert_allclose(result.params, 3, rtol=1e-6)

@@ -27,7 +27,6 @@ from nag_jax._trees import (
     find,
     first_match,
     in_any_lane,
-    mean_over_lanes,
     select,
     working_dtype,
 )
@@ -108,25 +107,15 @@ def _strongly_typed(tree: Tree) -> Tree:
 
 
 def run(
-    task: Task,
-    optimizer: Packed,
-    limits: Limits,
-    carry: Carry,
-    until: Any,
-    quorum: float = 0,
+    task: Task, optimizer: Packed, limits: Limits, carry: Carry, until: Any
 ) -> Carry:
-    """Step until the run stops, or has used `until` evaluations.
-
-    Under vmap it also returns when no more than `quorum` of the lanes are running.
-    """
+    """Step until the run stops, or has used `until` evaluations."""
     opened = open_optimizer(optimizer)
 
     # Vmapped lanes that have stopped keep stepping, with their records frozen: holding
     # their whole state still would cost another pass over it.
     def unfinished(carry: Carry) -> Array:
-        active = carry.status < FIRST_STOP
-        quorate = mean_over_lanes(active.astype(jnp.float32)) > quorum
-        return quorate & in_any_lane(active & (carry.n_evals < until))
+        return in_any_lane((carry.status < FIRST_STOP) & (carry.n_evals < until))
 
     carry = lax.while_loop(unfinished, lambda c: _step(task, opened, limits, c), carry)
     if signals.reports_for_itself(carry.state.opt_state):

@@ -1,0 +1,79 @@
+"""A small dense step is one CPU kernel, and gives what separate kernels give."""
+
+import re
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import nag_jax
+from nag_jax import _fusion
+from nag_jax._quasi_newton.dense import ONE_CORE_SIZE
+from tests.problems import step
+
+pytestmark = pytest.mark.skipif(
+    jax.default_backend() != "cpu"
+    or jax.__version_info__ >= _fusion._FIRST_UNTESTED_JAX,
+    reason="steps are not fused here",
+)
+
+
+def loss(x):
+    return jnp.sum(jnp.linspace(1, 30, x.size, dtype=x.dtype) * jnp.cosh(x))
+
+
+def compile_steps(tx, start):
+    def run(start):
+        def body(_, carry):
+            return step(tx, loss, *carry)
+
+        return jax.lax.fori_loop(0, 12, body, (start, tx.init(start)))[0]
+
+    return jax.jit(run).lower(start).compile()
+
+
+def unread_arguments(module):
+    """Of the marked call. XLA may abort on one, unless it is a constant."""
+    call = r" call\((.*)\), to_apply=(%call[^,]*),.*xla_cpu_small_call"
+    ((operands, name),) = re.findall(call, module)
+    body = module.split(f"\n{name} (")[1].split("\n}")[0]
+    arguments = re.findall(r"(%\S+) = \S+ parameter\((\d+)", body)
+    assert arguments
+    return [
+        argument
+        for argument, position in arguments
+        if "%constant" not in operands.split(",")[int(position)]
+        and not re.search(re.escape(argument) + "[,)]", body)
+    ]
+
+
+@pytest.mark.parametrize(
+    ("factory", "size", "dtype"),
+    [
+        (nag_jax.ssnaq, 40, "float64"),
+        (nag_jax.ssnaq, ONE_CORE_SIZE, "float32"),
+        (nag_jax.mnaq, 40, "float32"),
+        (nag_jax.mnaq, ONE_CORE_SIZE, "float64"),
+        (partial(nag_jax.naq, restart=False), 300, "float64"),
+    ],
+)
+def test_one_kernel_equals_many(factory, size, dtype, monkeypatch):
+    start = np.random.default_rng(0).uniform(-1, 1, size).astype(dtype)
+    fused = compile_steps(factory(), start)
+    assert unread_arguments(fused.as_text()) == []
+
+    monkeypatch.setattr(_fusion, "device_count", lambda: 4)
+    separate = compile_steps(factory(), start)
+    assert not re.search(r"to_apply=%call.*xla_cpu_small_call", separate.as_text())
+    tolerance = 1e4 * np.finfo(dtype).eps
+    np.testing.assert_allclose(fused(start), separate(start), atol=tolerance)
+    assert np.abs(fused(start) - start).max() > 0.1
+
+
+def test_an_argument_may_be_unused():
+    first = _fusion.as_one_kernel(lambda x, y: jnp.sin(x) + ((y > 0) & False))
+    compiled = jax.jit(first).lower(jnp.ones(3), jnp.ones(3)).compile()
+    assert unread_arguments(compiled.as_text()) == []
+    np.testing.assert_allclose(compiled(jnp.ones(3), jnp.ones(3)), np.sin(1))
