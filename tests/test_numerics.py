@@ -244,5 +244,7 @@ def test_a_changed_loss_is_followed_with_the_curvature_kept(name):
 def test_runaway_weights_with_a_large_gradient_are_not_convergence():
     loss, starts = paper_network((16,))
     result = nag_jax.sweep(loss, starts, [0.9], stacked=True)
-    assert result.converged.any()
+    ran_away = np.abs(result.params).max(axis=-1) > 1e3
+    stopped = result.status != Status.MAX_EVALS
+    assert np.any(ran_away & stopped & (result.grad_norm > 1e-3))
     assert np.all(result.grad_norm[result.converged] < 1e-4)
