@@ -69,7 +69,7 @@ def test_one_kernel_equals_many(factory, size, dtype, monkeypatch):
     assert not re.search(r"to_apply=%call.*xla_cpu_small_call", separate.as_text())
     tolerance = 1e4 * np.finfo(dtype).eps
     np.testing.assert_allclose(fused(start), separate(start), atol=tolerance)
-    assert np.abs(fused(start) - start).max() > 0.1
+    assert np.abs(fused(start) - start).max() > 10 * tolerance
 
 
 def test_an_argument_may_be_unused():
