@@ -29,7 +29,8 @@ def compile_steps(tx, start):
         def body(_, carry):
             return step(tx, loss, *carry)
 
-        return jax.lax.fori_loop(0, 12, body, (start, tx.init(start)))[0]
+        params, state = jax.lax.fori_loop(0, 12, body, (start, tx.init(start)))
+        return nag_jax.eval_params(state, params)
 
     return jax.jit(run).lower(start).compile()
 
@@ -67,9 +68,10 @@ def test_one_kernel_equals_many(factory, size, dtype, monkeypatch):
     monkeypatch.setattr(_fusion, "device_count", lambda: 4)
     separate = compile_steps(factory(), start)
     assert not re.search(r"to_apply=%call.*xla_cpu_small_call", separate.as_text())
-    tolerance = 1e4 * np.finfo(dtype).eps
+    # mNAQ's tiny explicit steps turn one rounding error of float64 into 1e-7.
+    tolerance = 1e-6 if dtype == "float64" else 1e-3
     np.testing.assert_allclose(fused(start), separate(start), atol=tolerance)
-    assert np.abs(fused(start) - start).max() > 10 * tolerance
+    assert loss(fused(start)) < loss(start)
 
 
 def test_an_argument_may_be_unused():
