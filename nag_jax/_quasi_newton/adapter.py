@@ -50,7 +50,7 @@ def _init(
     axes = jax.tree.leaves(tuple(sharding.spec)) if sharding else []
     shards = math.prod(sharding.mesh.shape[axis] for axis in axes) if sharding else 1
     # Pad to equal shards, and never to nothing: Orbax refuses empty arrays.
-    size = max(-(-sum(layout.sizes) // shards), 1) * shards
+    size = layout.padded_size(shards)
     pairs = storage.choose_pairs(memory_size, size, layout.dtype, shards)
     search, stale, count = _allocate(parts, size, pairs, sharding, params)
     grad = jax.tree.map(lambda x: jnp.zeros_like(x, jnp.result_type(x)), params)

@@ -22,6 +22,10 @@ T = TypeVar("T")
 
 _MANY_LEAVES = 64
 _SMALL_LEAF = 1024
+# JAX 0.10 does not vectorise a loop that its threads cannot split evenly, which makes a
+# step 2.5 times slower. Checkpoints depend on both numbers.
+_LARGEST_UNPADDED = 4096
+_LENGTH_MULTIPLE = 16
 
 
 @dataclass(frozen=True)
@@ -43,6 +47,12 @@ class Layout:
     @property
     def dtype(self) -> np.dtype:
         return working_dtype([leaf.dtype for leaf in self.leaves])
+
+    def padded_size(self, shards: int) -> int:
+        """A length for the vector that devices and threads can share evenly."""
+        size = max(sum(self.sizes), 1)
+        multiple = math.lcm(shards, _LENGTH_MULTIPLE if size > _LARGEST_UNPADDED else 1)
+        return -(-size // multiple) * multiple
 
     def flatten(self, tree: Tree, like: Any) -> Array:
         """`tree` as a vector with the length, dtype and sharding of `like`."""
