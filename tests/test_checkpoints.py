@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from nag_jax import diagnostics, eval_params, minimize, nag
+from nag_jax import diagnostics, eval_params, minimize, nag, ssnaq
 from tests.problems import QUASI_NEWTON, quadratic, run_steps
 
 FOLDER = Path(__file__).parent / "checkpoints" / "format1"
@@ -55,6 +55,23 @@ def test_a_saved_optimizer_state_resumes(name):
 
     params, state = run_steps(tx, loss, params, 600, state)
     np.testing.assert_allclose(eval_params(state, params), minimiser, atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("size", "updates", "image"),
+    [
+        (256, (1, 256), (2, 256)),
+        (640, (8, 640), (2, 640)),
+        (1024, (32, 1024), (2, 1024)),
+        (4095, (96, 4095), (1, 4095)),
+        (4097, (64, 4112), (64,)),
+        (1_000_001, (10, 1_000_016), (10,)),
+    ],
+)
+def test_states_too_large_for_a_fixture_keep_their_shapes(size, updates, image):
+    state = jax.eval_shape(ssnaq().init, jax.ShapeDtypeStruct((size,), "float64"))
+    curvature = state.search.curvature
+    assert (curvature.left.shape, curvature.image.shape) == (updates, image)
 
 
 def test_a_saved_result_state_resumes():

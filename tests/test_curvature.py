@@ -7,10 +7,10 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from nag_jax import diagnostics, minimize, mnaq, naq, ssnaq
-from nag_jax._quasi_newton import storage
+from nag_jax import diagnostics, eval_params, minimize, mnaq, naq, ssnaq
+from nag_jax._quasi_newton import layout, storage
 from nag_jax._quasi_newton.packing import unpack
-from tests.problems import quadratic, step
+from tests.problems import quadratic, run_steps, step
 
 
 def inverse_hessian(state):
@@ -96,3 +96,22 @@ def test_float32_keeps_curvature_that_spans_more_than_its_digits():
 def test_auto_storage_is_fixed_because_checkpoints_depend_on_it(size, pairs):
     state = jax.eval_shape(ssnaq().init, jax.ShapeDtypeStruct((size,), jnp.float32))
     assert storage.pairs_in(state.search.curvature) == pairs
+
+
+@pytest.mark.parametrize("factory", [ssnaq, mnaq])
+def test_padding_a_long_vector_changes_no_iterate(factory, monkeypatch):
+    tx, start = factory(memory_size=5), jnp.cos(jnp.arange(4099))
+
+    def loss(x):
+        return jnp.sum(jnp.linspace(0.1, 1.5, x.size) * jnp.cosh(x))
+
+    def run():
+        params, state = run_steps(tx, loss, start, 15)
+        return eval_params(state, params), state.search.vectors[0].size
+
+    padded, length = run()
+    monkeypatch.setattr(layout, "_LENGTH_MULTIPLE", 1)
+    plain, plain_length = run()
+    assert length > plain_length == start.size
+    assert loss(padded) < loss(start)
+    np.testing.assert_allclose(padded, plain, atol=1e-8)

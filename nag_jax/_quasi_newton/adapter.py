@@ -49,7 +49,6 @@ def _init(
     layout, sharding = Layout.of(params), vector_sharding(params)
     axes = jax.tree.leaves(tuple(sharding.spec)) if sharding else []
     shards = math.prod(sharding.mesh.shape[axis] for axis in axes) if sharding else 1
-    # Pad to equal shards, and never to nothing: Orbax refuses empty arrays.
     size = layout.padded_size(shards)
     pairs = storage.choose_pairs(memory_size, size, layout.dtype, shards)
     search, stale, count = _allocate(parts, size, pairs, sharding, params)

@@ -50,7 +50,7 @@ class Layout:
 
     def padded_size(self, shards: int) -> int:
         """A length for the vector that devices and threads can share evenly."""
-        size = max(sum(self.sizes), 1)
+        size = max(sum(self.sizes), 1)  # Orbax refuses empty arrays.
         multiple = math.lcm(shards, _LENGTH_MULTIPLE if size > _LARGEST_UNPADDED else 1)
         return -(-size // multiple) * multiple
 
