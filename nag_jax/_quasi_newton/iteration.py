@@ -99,8 +99,8 @@ def init(parts: Parts, params: Array, pairs: int | None) -> Search:
 def requested(search: Search) -> Array:
     """The point at which the next evaluation is wanted."""
     line = search.line
-    # XLA copies cheap scalar logic into the loop of every leaf, but stops at a root or a
-    # division. These two change nothing else: the divisor is 1 wherever it counts.
+    # XLA copies cheap scalar logic into the loop of every leaf, but stops at a root or
+    # a division. These two change nothing else: the divisor is 1 wherever it counts.
     divisor = jnp.sqrt(1 + line.returns_to_iterate.astype(line.step_size.dtype))
     ahead = line.origin + line.step_size / divisor * line.direction
     return jnp.where(divisor > 1, search.accepted.params, ahead)
