@@ -146,7 +146,10 @@ def test_a_callback_may_keep_its_results_and_stop_the_run():
     np.testing.assert_array_equal(resumed.params, whole.params)
 
 
-def test_ctrl_c_returns_the_result_so_far():
+def test_ctrl_c_returns_the_result_so_far(request):
+    # A background job starts with Ctrl-C ignored.
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
     result = run("ssnaq", callback=lambda _: signal.raise_signal(signal.SIGINT))
     assert result.status == Status.INTERRUPTED
     assert result.value < rosenbrock(START)
