@@ -89,8 +89,7 @@ def test_whole_iterations_follow_the_path_of_single_steps(name):
     assert reports.at_iterate.all()
     assert not reports.single_step_fallback.any()
     params, state = run_steps(tx, loss, START, int(reports.n_evals[-1]))
-    # mNAQ's tiny explicit steps amplify any difference in rounding.
-    assert_allclose(path[-1], nag_jax.eval_params(state, params), atol=1e-6)
+    assert_allclose(path[-1], nag_jax.eval_params(state, params), atol=1e-9)
 
 
 def test_a_start_at_the_minimum_stays():
