@@ -11,7 +11,7 @@ import pytest
 import nag_jax
 from nag_jax import _fusion
 from nag_jax._quasi_newton.dense import ONE_CORE_SIZE
-from tests.problems import step
+from tests.problems import run_steps
 
 pytestmark = pytest.mark.skipif(
     jax.default_backend() != "cpu"
@@ -26,10 +26,7 @@ def loss(x):
 
 def compile_steps(tx, start):
     def run(start):
-        def body(_, carry):
-            return step(tx, loss, *carry)
-
-        params, state = jax.lax.fori_loop(0, 12, body, (start, tx.init(start)))
+        params, state = run_steps(tx, loss, start, 12)
         return nag_jax.eval_params(state, params)
 
     return jax.jit(run).lower(start).compile()

@@ -21,11 +21,7 @@ from nag_jax._solve.lanes import Lanes, advance_lanes, begin_lanes
 from nag_jax._solve.loop import Carry
 from nag_jax._solve.minimize import MAX_EVALS
 from nag_jax._solve.result import Result, make_result
-from nag_jax._solve.task import (
-    Packed,
-    make_limits,
-    make_task,
-)
+from nag_jax._solve.task import Packed, make_limits, make_task
 from nag_jax._trees import Tree, is_array, is_traced, split, working_dtype
 
 Factory = Callable[..., optax.GradientTransformation]
