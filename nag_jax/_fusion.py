@@ -1,4 +1,4 @@
-"""Compile a function of small arrays to one CPU kernel.
+"""Compile a step on small arrays to one CPU kernel.
 
 XLA launches a kernel for nearly every scalar, and hands the launches between threads.
 On a small problem that costs several times the arithmetic. XLA avoids it in its own
@@ -13,38 +13,46 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 import jax
-from jax import device_count
+from jax import device_count, lax
 from jax.experimental.xla_metadata import set_xla_metadata
 
-T = TypeVar("T")
+State = TypeVar("State")
 
 _FIRST_UNTESTED_JAX = (0, 13)
 
 
-def as_one_kernel(function: Callable[..., T]) -> Callable[..., T]:
-    """`function`, which takes all that is traced, and returns any matrix it takes."""
-    one_cpu = jax.default_backend() == "cpu" and device_count() == 1
-    if not one_cpu or jax.__version_info__ >= _FIRST_UNTESTED_JAX:
-        return function
+def on_one_cpu() -> bool:
+    return jax.default_backend() == "cpu" and device_count() == 1
+
+
+def as_one_kernel(step: Callable[..., State]) -> Callable[..., State]:
+    """`step(state, *inputs)`, which takes all that is traced and returns a new state."""
+    if not on_one_cpu() or jax.__version_info__ >= _FIRST_UNTESTED_JAX:
+        return step
 
     @jax.jit
-    def call(*args: Any) -> tuple[T, Any]:
-        # XLA aborts if marked code leaves an argument unread, so all are read here.
-        # Matrices are spared, since that would cost them a copy.
-        firsts = [x[(0,) * x.ndim] for x in jax.tree.leaves(args) if x.ndim < 2]
-        return function(*args), sum(x.astype("float32") for x in firsts)
+    def call(state: State, *inputs: Any) -> tuple[State, Any]:
+        def turn(loop: tuple[Any, State]) -> tuple[Any, State]:
+            # The barrier hides from XLA that there is only one turn.
+            return lax.optimization_barrier(loop[0]) + 1, step(loop[1], *inputs)
+
+        # XLA aborts if marked code leaves an argument unread. A loop reads all of its
+        # state, and unlike any other reader lets the step overwrite it in place.
+        _, state = lax.while_loop(lambda loop: loop[0] < 1, turn, (0, state))
+        firsts = [x[(0,) * x.ndim] for x in jax.tree.leaves(inputs)]
+        return state, sum(x.astype("float32") for x in firsts)
 
     @jax.custom_batching.custom_vmap
-    def marked(*args: Any) -> T:
+    def marked(*args: Any) -> State:
         # The attributes go to the operation that made the value, which is the call.
         (first, *others), structure = jax.tree.flatten(call(*args)[0])
         first = set_xla_metadata(first, xla_cpu_small_call="true", inlineable="false")
         return jax.tree.unflatten(structure, [first, *others])
 
     @marked.def_vmap
-    def unmarked(size: int, batched: list[Any], *args: Any) -> tuple[T, Any]:
+    def unmarked(size: int, batched: list[Any], *args: Any) -> tuple[State, Any]:
         axes = jax.tree.map(lambda flag: 0 if flag else None, tuple(batched))
-        result = jax.vmap(function, axes)(*args)
+        result = jax.vmap(step, axes)(*args)
         return result, jax.tree.map(lambda _: True, result)
 
     return marked

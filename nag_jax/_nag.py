@@ -11,7 +11,7 @@ from jax.typing import ArrayLike
 
 from nag_jax import _checks
 from nag_jax._quasi_newton.layout import place, vector_sharding
-from nag_jax._trees import Tree, working_dtype
+from nag_jax._trees import Tree, working_dtype, zeros_like
 
 
 class NagState(NamedTuple):
@@ -99,7 +99,7 @@ def _at(schedule: optax.ScalarOrSchedule, count: ArrayLike) -> Any:
 def _init_lookahead(momentum: optax.ScalarOrSchedule, params: Tree) -> NagState:
     _checks.check_inexact("params", params)
     first = jnp.array(_at(momentum, 0), working_dtype(params))
-    velocity = jax.tree.map(lambda x: jnp.zeros_like(x, jnp.result_type(x)), params)
+    velocity = zeros_like(params)
     # A scalar that joined the mesh only after a step would compile the next again.
     count, sharding = jnp.zeros((), jnp.int32), vector_sharding(params)
     return NagState(

@@ -33,6 +33,11 @@ def is_traced(tree: Tree) -> bool:
     return any(isinstance(leaf, Tracer) for leaf in jax.tree.leaves(tree))
 
 
+def zeros_like(tree: Tree) -> Tree:
+    """Strongly typed zeros: a weak type would compile the second step again."""
+    return jax.tree.map(lambda x: jnp.zeros_like(x, jnp.result_type(x)), tree)
+
+
 def select(condition: Array, if_true: T, if_false: T) -> T:
     return jax.tree.map(functools.partial(jnp.where, condition), if_true, if_false)
 

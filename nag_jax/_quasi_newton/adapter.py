@@ -17,8 +17,8 @@ from nag_jax import _checks
 from nag_jax._quasi_newton import iteration, stepping, storage
 from nag_jax._quasi_newton.iteration import Method, Parts
 from nag_jax._quasi_newton.layout import Layout, place, vector_sharding
-from nag_jax._quasi_newton.packing import PackedSearch, QuasiNewtonState, pack
-from nag_jax._trees import Tree, is_masked, is_traced
+from nag_jax._quasi_newton.packing import QuasiNewtonState, pack
+from nag_jax._trees import Tree, is_masked, is_traced, zeros_like
 
 _CALL = (
     "    value, grads = jax.value_and_grad(loss)(params)\n"
@@ -51,9 +51,9 @@ def _init(
     shards = math.prod(sharding.mesh.shape[axis] for axis in axes) if sharding else 1
     size = layout.padded_size(shards)
     pairs = storage.choose_pairs(memory_size, size, layout.dtype, shards)
-    search, stale, count = _allocate(parts, size, pairs, sharding, params)
-    grad = jax.tree.map(lambda x: jnp.zeros_like(x, jnp.result_type(x)), params)
-    return QuasiNewtonState(search, stale, grad, count)
+    state = _allocate(parts, size, pairs, sharding, params)
+    # Only outside jit can zeros take each leaf's own sharding.
+    return state._replace(grad=zeros_like(params)) if sharding else state
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2, 3))
@@ -63,13 +63,14 @@ def _allocate(
     pairs: int | None,
     sharding: NamedSharding | None,
     params: Tree,
-) -> tuple[PackedSearch, Array, Array]:
+) -> QuasiNewtonState:
     layout = Layout.of(params)
     vector = place(jnp.zeros(size, layout.dtype), sharding, 0)
     vector = layout.flatten(params, vector)
 
     search = pack(iteration.init(parts, vector, pairs))
-    state = (search, jnp.array(jnp.inf, vector.dtype), jnp.int32(0))
+    stale = jnp.array(jnp.inf, vector.dtype)
+    state = QuasiNewtonState(search, stale, None, jnp.int32(0))
 
     def placed(path: Any, leaf: Array) -> Array:
         # H is split by rows; everything else along its last axis, if that is long.
@@ -77,7 +78,8 @@ def _allocate(
             return place(leaf, sharding, 0 if pairs is None else None)
         return place(leaf, sharding, -1 if leaf.shape[-1:] == (size,) else None)
 
-    return jax.tree.map_with_path(placed, state)
+    state = jax.tree.map_with_path(placed, state)
+    return state if sharding else state._replace(grad=zeros_like(params))
 
 
 def _update(

@@ -3,17 +3,48 @@
 import operator
 from functools import partial, reduce
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from nag_jax._fusion import on_one_cpu
+
 _FEW_ROWS = 10
+_LONGEST_SERIAL_SUM = 4096
+_STRIPES = 8
+
+
+def sums(*terms: Array) -> list[Array]:
+    """The sum of each term along its last axis, all in one pass over memory."""
+    *rows, size = terms[0].shape
+    serial = size <= _LONGEST_SERIAL_SUM
+    if not on_one_cpu() or not (serial or size % _STRIPES == 0):
+        return [jnp.sum(term, axis=-1) for term in terms]
+
+    # On a CPU, XLA joins reductions only when they are written as one.
+    def add_up(terms: list[Array]) -> list[Array]:
+        zeros = [jnp.zeros((), term.dtype) for term in terms]
+        add = partial(jax.tree.map, operator.add)
+        return lax.reduce(terms, zeros, add, [len(rows)])
+
+    if serial:
+        return add_up(list(terms))
+    # Adding stripes to each other vectorises, and leaves little to sum.
+    stripes = add_up([term.reshape(*rows, _STRIPES, -1) for term in terms])
+    return [jnp.sum(stripe, axis=-1) for stripe in stripes]
+
+
+def norms(*vectors: Array) -> list[Array]:
+    return [jnp.sqrt(total) for total in sums(*(x * x for x in vectors))]
 
 
 def dot(a: Array, b: Array) -> Array:
     # Sums of a few rows are written out, so that they fuse with their neighbours.
     if b.ndim == 2 and len(b) <= _FEW_ROWS:
         return reduce(operator.add, (a[..., i, None] * row for i, row in enumerate(b)))
-    if b.ndim == 1 and a.ndim == 2 and (len(a) == 2 or b.size <= 32):
+    if b.ndim == 1 and a.ndim == len(a) == 2:
+        return jnp.stack(sums(*(row * b for row in a)))
+    if b.ndim == 1 and a.ndim == 2 and b.size <= 32:
         return jnp.sum(a * b, axis=-1)
     # XLA's matrix-matrix product is slow on two rows.
     if a.ndim == b.ndim == len(a) == 2:

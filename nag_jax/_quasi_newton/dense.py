@@ -15,7 +15,7 @@ from jax import Array, lax
 from jax.typing import DTypeLike
 
 from nag_jax._quasi_newton import formulas
-from nag_jax._quasi_newton.algebra import dot, finite_or_zero, times
+from nag_jax._quasi_newton.algebra import dot, finite_or_zero, sums, times
 from nag_jax._quasi_newton.secant import Secant
 from nag_jax._quasi_newton.state import Curvature
 from nag_jax._trees import in_any_lane
@@ -125,7 +125,11 @@ def _broyden(
     trial, pair, root = secant.trial, secant.pair, len(of_origin) == 2
     unit = lax.rsqrt(pair.curvature)
     p, of_q = unit * trial.step, unit * of_change
-    h = dot(of_q[1], of_q[1]) if root else dot(unit * secant.change, of_q[0])
+    of_bp = -trial.step_size * unit * of_origin
+    if root:
+        h, overlap = sums(of_q[1] * of_q[1], of_q[1] * of_bp[1])
+    else:
+        h = dot(unit * secant.change, of_q[0])
     b = -trial.step_size * trial.start_slope / pair.curvature
     phi, tau = formula(b, h, secant.size)
     # After a projection Bp is unknown: H can take BFGS without it, and a root DFP.
@@ -152,8 +156,7 @@ def _broyden(
     # In whitened coordinates, send the direction of q to p, and stretch the part of p
     # across it by κ. Each `of_` and `along` below pairs a vector's Jx with its x.
     along = of_q * lax.rsqrt(h)
-    of_bp = -trial.step_size * unit * of_origin
-    across = of_bp - dot(along[1], of_bp[1]) * along
+    across = of_bp - overlap * lax.rsqrt(h) * along
     kappa = jnp.sqrt(jnp.maximum(1 + phi * formulas.misalignment(b, h), 1e-4))
     stretch = jnp.where(trial.along_direction, phi * h / (kappa + 1), 0)
     left = masked(jnp.sqrt(tau) * p - along[0], stretch * across[0])

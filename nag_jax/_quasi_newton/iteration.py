@@ -19,7 +19,7 @@ from nag_jax._quasi_newton import (
     scaling,
     storage,
 )
-from nag_jax._quasi_newton.algebra import dot, finite_or_zero, ratio
+from nag_jax._quasi_newton.algebra import finite_or_zero, ratio, sums
 from nag_jax._quasi_newton.corrections import Correction
 from nag_jax._quasi_newton.formulas import Formula
 from nag_jax._quasi_newton.safeguards import Advice
@@ -174,7 +174,8 @@ def _aim(
     if options.look_ahead is not False:
         direction = jnp.where(retrying, line.direction, direction)
         direction = jnp.where(options.look_ahead, options.velocity, direction)
-    slope, length = dot(line.gradient, direction), jnp.sqrt(dot(direction, direction))
+    slope, squared_length = sums(line.gradient * direction, direction * direction)
+    length = jnp.sqrt(squared_length)
     descends = (slope < 0) & jnp.isfinite(slope + length)
 
     step_size = jnp.minimum(plan.step_size, ratio(plan.limit, length))

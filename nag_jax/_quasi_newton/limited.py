@@ -45,10 +45,7 @@ def advance(
     is_new = usable & (jnp.arange(len(steps)) == index)
 
     def store(rows: Array, row: Array) -> Array:
-        old = lax.dynamic_index_in_dim(rows, index, keepdims=False)
-        return lax.dynamic_update_index_in_dim(
-            rows, jnp.where(usable, row, old), index, 0
-        )
+        return rows.at[jnp.where(usable, index, len(rows))].set(row, mode="drop")
 
     change = unit * secant.change
     steps, changes = store(steps, unit * secant.trial.step), store(changes, change)

@@ -7,7 +7,9 @@ travel in two short vectors.
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
+from jax.typing import DTypeLike
 
 from nag_jax._quasi_newton.state import (
     Accepted,
@@ -52,12 +54,20 @@ def pack(search: Search) -> PackedSearch:
         ):
             group[kind].append(field)
     return PackedSearch(
-        jnp.stack(numbers, dtype=vectors[0].dtype),
-        jnp.stack(counters, dtype=jnp.int32),
+        _join(numbers, vectors[0].dtype),
+        _join(counters, jnp.int32),
         tuple(vectors),
         search.curvature,
         search.pace,
     )
+
+
+def _join(scalars: list[Array], dtype: DTypeLike) -> Array:
+    """`jnp.stack` in one kernel, where XLA would compile one for each scalar."""
+    joined = jnp.zeros(len(scalars), dtype)
+    for position, scalar in zip(np.eye(len(scalars), dtype=bool), scalars, strict=True):
+        joined = jnp.where(position, jnp.asarray(scalar, dtype), joined)
+    return joined
 
 
 def unpack(packed: PackedSearch) -> Search:

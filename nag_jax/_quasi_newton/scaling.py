@@ -3,7 +3,7 @@
 import jax.numpy as jnp
 from jax import Array
 
-from nag_jax._quasi_newton.algebra import dot
+from nag_jax._quasi_newton.algebra import norms, sums
 
 # A longer first step can leave the basin that the start was chosen to lie in.
 _FIRST_STEP = 0.01
@@ -29,15 +29,15 @@ def by_parameter(params: Array, gradient: Array, trust: Array) -> Array:
     """
     nonzero = params != 0
     logs = jnp.log(jnp.where(nonzero, jnp.abs(params), 1))
-    count = jnp.maximum(jnp.sum(nonzero, dtype=params.dtype), 1)
-    mean = jnp.sum(logs) / count
+    count, total, squares = sums(nonzero.astype(params.dtype), logs, logs**2)
+    count = jnp.maximum(count, 1)
+    mean = total / count
     # A parameter at zero has no size, and is given at least the unit 1.
     logs = jnp.where(nonzero, logs - mean, jnp.maximum(-mean, 0))
-    spread = dot(jnp.where(nonzero, logs, 0), logs) / count
+    spread = squares / count - mean**2
     weight = jnp.where(
         trust & (spread > _SPREAD_BY_CHANCE), 1 - _SPREAD_BY_CHANCE / spread, 0
     )
     widest = float(jnp.finfo(params.dtype).maxexp) / 8
     unit = jnp.exp(jnp.clip(weight * logs, -widest, widest))
-    norms = (jnp.sqrt(dot(x, x)) for x in (params / unit, gradient * unit))
-    return uniform(*norms) * unit**2
+    return uniform(*norms(params / unit, gradient * unit)) * unit**2

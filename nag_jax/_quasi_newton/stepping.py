@@ -11,6 +11,7 @@ from jax.typing import ArrayLike
 from nag_jax import _checks
 from nag_jax._fusion import as_one_kernel
 from nag_jax._quasi_newton import iteration, storage
+from nag_jax._quasi_newton.algebra import norms
 from nag_jax._quasi_newton.iteration import Method
 from nag_jax._quasi_newton.layout import Layout, automatically
 from nag_jax._quasi_newton.packing import PackedSearch, QuasiNewtonState, pack, unpack
@@ -62,9 +63,9 @@ def _advance(
     dtype = evaluation.params.dtype
 
     def advance(
-        momentum: Array, packed: PackedSearch, evaluation: Evaluation
+        state: tuple[PackedSearch, Array], momentum: Array, evaluation: Evaluation
     ) -> tuple[PackedSearch, Array]:
-        search = unpack(packed)
+        search = unpack(state[0])
         search = _abandon_trial(search, search.tally.parked)
         moving = Method(momentum, method.parts)
         search = iteration.advance(moving, search, evaluation, precision)
@@ -75,8 +76,8 @@ def _advance(
     fused = as_one_kernel(advance) if storage.is_small(packed.curvature) else advance
     # With x64 on, Python constants would bring float64 into a float32 step.
     with jax.enable_x64(dtype == jnp.float64):
-        like = packed, evaluation.params
-        return automatically(fused, like)(momentum, packed, evaluation)
+        state = packed, jnp.zeros_like(evaluation.params)
+        return automatically(fused, state)(state, momentum, evaluation)
 
 
 def _abandon_trial(search: Search, abandon: Array) -> Search:
@@ -138,7 +139,7 @@ def whole_iteration(
     # If a later link moved `params`, the caller may have read a stale cache.
     cached = layout.flatten(_conjugate(state.grad), like)
     rounding = 4 * precision.params * (accepted.norm + search.line.length)
-    displaced = parked & (_norm(like - accepted.params) > rounding)
+    displaced = parked & (norms(like - accepted.params)[0] > rounding)
     noise = plausible_noise(search.watch, accepted.loss, precision)
     new_batch = parked & ~(jnp.abs(incoming.loss - accepted.loss) <= noise)
     changed = call.loss_changed | displaced | new_batch
@@ -193,9 +194,6 @@ def _conjugate(tree: Tree) -> Tree:
     return jax.tree.map(jnp.conj, tree)
 
 
-def _norm(vector: Array) -> Array:
-    return jnp.sqrt(jnp.sum(vector**2))
-
-
 def _close(a: Array, b: Array, tolerance: float) -> Array:
-    return _norm(a - b) <= tolerance * _norm(b)
+    distance, size = norms(a - b, b)
+    return distance <= tolerance * size

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from nag_jax._quasi_newton.algebra import dot, ratio
+from nag_jax._quasi_newton.algebra import ratio, sums
 from nag_jax._quasi_newton.state import Search
 
 
@@ -64,8 +64,13 @@ def measure(search: Search, evaluation: Evaluation, precision: Precision) -> Tri
     line, accepted = search.line, search.accepted
     params, gradient = evaluation.params, evaluation.gradient
     step = params - jnp.where(line.returns_to_iterate, accepted.params, line.origin)
-    length, grad_norm, norm = (jnp.sqrt(dot(x, x)) for x in (step, gradient, params))
-    start_slope, end_slope = dot(line.gradient, step), dot(gradient, step)
+    start_slope, end_slope, rounding, *squares = sums(
+        line.gradient * step,
+        gradient * step,
+        jnp.abs(gradient * params) * precision.each,
+        *(x * x for x in (step, gradient, params)),
+    )
+    length, grad_norm, norm = map(jnp.sqrt, squares)
 
     # A step along d has d's slope per unit length; a projected one does not.
     step_size = ratio(length, line.length)
@@ -86,5 +91,5 @@ def measure(search: Search, evaluation: Evaluation, precision: Precision) -> Tri
         negligible=jnp.abs(start_slope) <= accepted.rounding / 8 + underflow,
         grad_norm=grad_norm,
         norm=norm,
-        rounding=jnp.sum(jnp.abs(gradient * params) * precision.each),
+        rounding=rounding,
     )
