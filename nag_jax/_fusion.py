@@ -1,22 +1,19 @@
-"""Compile a step on small arrays to one CPU kernel.
-
-XLA launches a kernel for nearly every scalar, and hands the launches between threads.
-On a small problem that costs several times the arithmetic. XLA avoids it in its own
-small loops by marking them with an attribute, and we set the same one.
-
-The attribute is not a stable interface, and marked code cannot hold matrix-matrix
-products, long reductions or collectives. So it is only set on the releases that it was
-tested with, on a single device, and outside vmap. Without it only the speed changes.
-"""
+"""Steer how XLA groups operations into CPU kernels. Only the speed depends on it."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, TypeVar
 
 import jax
-from jax import device_count, lax
+import numpy as np
+from jax import Array, device_count, lax
 from jax.experimental.xla_metadata import set_xla_metadata
 
+from nag_jax._trees import split
+
 State = TypeVar("State")
+T = TypeVar("T")
+_LOWEST = {"b": False, "i": -(2**31), "f": -np.inf}
 
 _FIRST_UNTESTED_JAX = (0, 13)
 
@@ -25,8 +22,35 @@ def on_one_cpu() -> bool:
     return jax.default_backend() == "cpu" and device_count() == 1
 
 
+def computed_once(tree: T) -> T:
+    """`tree`, with its scalars worked out together, before anything reads them.
+
+    On a CPU, XLA copies cheap scalar logic into every loop that needs its result, which
+    is slow to compile and to run. It cannot copy a reduction with several results, so
+    this takes the larger of each scalar and itself.
+    """
+    if jax.default_backend() != "cpu":
+        return tree
+    scalars, skeleton = split(tree, lambda x: isinstance(x, Array) and x.ndim == 0)
+    doubled = [lax.broadcast(x, (2,)) for x in scalars]
+    lowest = [np.array(_LOWEST[x.dtype.kind], x.dtype) for x in scalars]
+    return skeleton.fill(
+        lax.reduce(doubled, lowest, partial(jax.tree.map, lax.max), [0])
+    )
+
+
 def as_one_kernel(step: Callable[..., State]) -> Callable[..., State]:
-    """`step(state, *inputs)`, which takes all that is traced and returns a new state."""
+    """Compile `step(state, *inputs)`, which gives a new state, to one kernel.
+
+    XLA launches a kernel for nearly every scalar, and hands the launches between
+    threads. On small arrays that costs several times the arithmetic. XLA avoids it in
+    its own small loops by marking them with an attribute, and we set the same one.
+
+    The attribute is not a stable interface, and marked code cannot hold matrix-matrix
+    products, long reductions or collectives. So it is only set on the releases that it
+    was tested with, on a single device, and outside vmap. `step` may close over nothing
+    that is traced.
+    """
     if not on_one_cpu() or jax.__version_info__ >= _FIRST_UNTESTED_JAX:
         return step
 

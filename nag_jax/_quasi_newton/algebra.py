@@ -38,7 +38,17 @@ def norms(*vectors: Array) -> list[Array]:
     return [jnp.sqrt(total) for total in sums(*(x * x for x in vectors))]
 
 
+def matmul(a: Array, b: Array) -> Array:
+    # A CPU is exact by default, and in JAX 0.12 asking for more costs it five times.
+    default = partial(jnp.matmul, precision=lax.Precision.DEFAULT)
+    highest = partial(jnp.matmul, precision=lax.Precision.HIGHEST)
+    if a.ndim == b.ndim == 1:
+        return highest(a, b)
+    return lax.platform_dependent(a, b, cpu=default, default=highest)
+
+
 def dot(a: Array, b: Array) -> Array:
+    """`a @ b`, in the form that XLA runs fastest for these shapes."""
     # Sums of a few rows are written out, so that they fuse with their neighbours.
     if b.ndim == 2 and len(b) <= _FEW_ROWS:
         return reduce(operator.add, (a[..., i, None] * row for i, row in enumerate(b)))
@@ -46,15 +56,7 @@ def dot(a: Array, b: Array) -> Array:
         return jnp.stack(sums(*(row * b for row in a)))
     if b.ndim == 1 and a.ndim == 2 and b.size <= 32:
         return jnp.sum(a * b, axis=-1)
-    # XLA's matrix-matrix product is slow on two rows.
-    if a.ndim == b.ndim == len(a) == 2:
-        return jnp.stack([dot(row, b) for row in a])
-    highest = partial(jnp.matmul, precision=lax.Precision.HIGHEST)
-    if a.ndim == b.ndim:
-        return highest(a, b)
-    # A CPU is exact by default, and in JAX 0.12 asking for more costs it five times.
-    default = partial(jnp.matmul, precision=lax.Precision.DEFAULT)
-    return lax.platform_dependent(a, b, cpu=default, default=highest)
+    return matmul(a, b)
 
 
 def times(matrix: Array, vectors: Array) -> Array:

@@ -8,14 +8,13 @@ root costs a second pass, but cannot become indefinite and holds twice the digit
 """
 
 from collections.abc import Callable
-from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import DTypeLike
 
-from nag_jax._quasi_newton import formulas
-from nag_jax._quasi_newton.algebra import dot, finite_or_zero, sums, times
+from nag_jax._quasi_newton import broyden, formulas
+from nag_jax._quasi_newton.algebra import dot, finite_or_zero, matmul, times
 from nag_jax._quasi_newton.secant import Secant
 from nag_jax._quasi_newton.state import Curvature
 from nag_jax._trees import in_any_lane
@@ -25,16 +24,6 @@ _EAGER_SIZE = 256
 # Up to this size, one core does a step sooner than several.
 ONE_CORE_SIZE = 640
 _PANEL_COLUMNS = 256
-
-
-class _Update(NamedTuple):
-    """The matrix becomes `factor`·(itself + `left`ᵀ`right`)."""
-
-    left: Array
-    right: Array
-    factor: Array
-    image: Array
-    indefinite: Array | bool = False
 
 
 def init(size: int, dtype: DTypeLike, root: bool) -> Curvature:
@@ -75,9 +64,9 @@ def advance(
     def apply(x: Array) -> Array:
         if eager:
             return times(matrix, x)
-        # Two vectors share one pass over a matrix that is too large for the cache.
-        shared = x.ndim == 2 and len(matrix) > ONE_CORE_SIZE
-        product = dot(matrix, x.T).T if shared else times(matrix, x)
+        # Two vectors share one pass over an H that is too large for the cache.
+        shared = not root and x.ndim == 2 and len(matrix) > ONE_CORE_SIZE
+        product = matmul(x, matrix) if shared else times(matrix, x)
         return scale * (product + dot(filled * times(right, x), left))
 
     def apply_transpose(x: Array) -> Array:
@@ -85,91 +74,31 @@ def advance(
             return dot(x, matrix)
         return scale * (dot(x, matrix) + dot(filled * times(left, x), right))
 
-    def images(x: Array) -> Array:
+    def images_of(x: Array) -> Array:
         if not root:
             return apply(x)[None]
         whitened = apply_transpose(x)
         return jnp.stack([apply(whitened), whitened])
 
-    of_change, of_gradient = secant.images(images, curvature.image)
-    update = _broyden(secant, formula, curvature.image, of_change, of_gradient)
+    of_origin = curvature.image
+    images = broyden.Images(of_origin, *secant.images(images_of, of_origin))
+    update = (broyden.of_root if root else broyden.of_inverse)(secant, formula, images)
 
     if eager:
         outer = dot(update.left.T, update.right)
         curvature = curvature._replace(matrix=update.factor * (matrix + outer))
     else:
         # Every evaluation takes a slot, so that vmapped lanes fold together.
+        left, right = (
+            lax.dynamic_update_slice_in_dim(rows, new * lax.rsqrt(scale), slot, 0)
+            for rows, new in ((left, update.left), (right, update.right))
+        )
         curvature = curvature._replace(
-            left=lax.dynamic_update_slice_in_dim(
-                left, update.left * lax.rsqrt(scale), slot, 0
-            ),
-            right=lax.dynamic_update_slice_in_dim(
-                right, update.right * lax.rsqrt(scale), slot, 0
-            ),
-            scale=scale * update.factor,
-            slot=slot + 2,
+            left=left, right=right, scale=scale * update.factor, slot=slot + 2
         )
     # After an overflow there is no direction, and the iterate is evaluated again.
-    image = finite_or_zero(update.image)
+    image = finite_or_zero(update.of_gradient)
     return curvature._replace(image=image), image[0], update.indefinite
-
-
-def _broyden(
-    secant: Secant,
-    formula: formulas.Formula,
-    of_origin: Array,
-    of_change: Array,
-    of_gradient: Array,
-) -> _Update:
-    """The family's update in rank two, with p and q scaled so that pᵀq = 1."""
-    trial, pair, root = secant.trial, secant.pair, len(of_origin) == 2
-    unit = lax.rsqrt(pair.curvature)
-    p, of_q = unit * trial.step, unit * of_change
-    of_bp = -trial.step_size * unit * of_origin
-    if root:
-        h, overlap = sums(of_q[1] * of_q[1], of_q[1] * of_bp[1])
-    else:
-        h = dot(unit * secant.change, of_q[0])
-    b = -trial.step_size * trial.start_slope / pair.curvature
-    phi, tau = formula(b, h, secant.size)
-    # After a projection Bp is unknown: H can take BFGS without it, and a root DFP.
-    phi = jnp.where(trial.along_direction, phi, 0 if root else 1)
-    tau = jnp.where(trial.along_direction, tau, 1)
-    usable = pair.usable & (h > 0) & (tau > 0) & jnp.isfinite(h + phi * h + 1 / tau)
-
-    def masked(*rows: Array) -> Array:
-        return jnp.where(usable, jnp.stack(rows), 0)
-
-    if not root:
-        # Two signed squares keep H symmetric to the last bit. No update would remove an
-        # asymmetric error, and 1/τ would make it grow.
-        pivot = phi * h + tau
-        weights = jnp.stack([pivot, (tau * (phi - 1) / h - phi) / pivot])[:, None]
-        usable &= jnp.isfinite(weights[1, 0])
-        rows = jnp.stack([p - phi / pivot * of_q[0], of_q[0]])
-        left = masked(*jnp.sqrt(jnp.abs(weights)) * rows)
-        right = jnp.where(weights < 0, -left, left)
-        factor = jnp.where(usable, 1 / tau, 1)
-        image = factor * (of_gradient + dot(dot(right, secant.gradient), left))
-        return _Update(left, right, factor, image, pair.usable & (h < 0))
-
-    # In whitened coordinates, send the direction of q to p, and stretch the part of p
-    # across it by κ. Each `of_` and `along` below pairs a vector's Jx with its x.
-    along = of_q * lax.rsqrt(h)
-    across = of_bp - overlap * lax.rsqrt(h) * along
-    kappa = jnp.sqrt(jnp.maximum(1 + phi * formulas.misalignment(b, h), 1e-4))
-    stretch = jnp.where(trial.along_direction, phi * h / (kappa + 1), 0)
-    left = masked(jnp.sqrt(tau) * p - along[0], stretch * across[0])
-    right, mapped_right = masked(along[1], across[1]), masked(along[0], across[0])
-    factor = jnp.where(usable, lax.rsqrt(tau), 1)
-    weights = dot(left, secant.gradient)
-    whitened = of_gradient[1] + dot(weights, right)
-    mapped = (
-        of_gradient[0] + dot(weights, mapped_right) + dot(dot(right, whitened), left)
-    )
-    return _Update(
-        left, right, factor, jnp.stack([factor**2 * mapped, factor * whitened])
-    )
 
 
 def _reset(

@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from nag_jax._fusion import computed_once
 from nag_jax._quasi_newton import (
     dense,
     limited,
@@ -99,11 +100,9 @@ def init(parts: Parts, params: Array, pairs: int | None) -> Search:
 def requested(search: Search) -> Array:
     """The point at which the next evaluation is wanted."""
     line = search.line
-    # XLA copies cheap scalar logic into the loop of every leaf, but stops at a root or
-    # a division. These two change nothing else: the divisor is 1 wherever it counts.
-    divisor = jnp.sqrt(1 + line.returns_to_iterate.astype(line.step_size.dtype))
-    ahead = line.origin + line.step_size / divisor * line.direction
-    return jnp.where(divisor > 1, search.accepted.params, ahead)
+    returns, step_size = computed_once((line.returns_to_iterate, line.step_size))
+    ahead = line.origin + step_size * line.direction
+    return jnp.where(returns, search.accepted.params, ahead)
 
 
 def advance(
@@ -115,15 +114,16 @@ def advance(
     trial = measure(search, evaluation, precision)
     decrease = parts.step_rule.sufficient_decrease
     verdict = classify(search, evaluation, trial, precision, decrease, parts.guarded)
+    ahead = parts.lookahead(method.momentum, trial, verdict)
+    pair = parts.correction(search, trial, verdict)
+    pair = pair._replace(usable=pair.usable & ~verdict.foreign)
+    verdict, ahead, pair = computed_once((verdict, ahead, pair))
     watch, advice = safeguards.observe(
         search, evaluation, trial, verdict, precision, parts.guarded
     )
     accepted = _accept(search.accepted, evaluation, trial, verdict)
 
     # Learn from it.
-    ahead = parts.lookahead(method.momentum, trial, verdict)
-    pair = parts.correction(search, trial, verdict)
-    pair = pair._replace(usable=pair.usable & ~verdict.foreign)
     moved = verdict.adopted | verdict.looked_ahead
     secant = Secant(
         trial,
@@ -141,7 +141,7 @@ def advance(
     status = jnp.where(plan.failed, jnp.int32(Status.LINE_SEARCH_FAILED), advice.status)
     advice = advice._replace(status=status, audit=advice.audit | indefinite)
     probe = safeguards.probe_direction(watch, accepted, secant.gradient, precision)
-    velocity = accepted.params - search.accepted.params
+    velocity = evaluation.params - search.accepted.params
     options = _Directions(-product, probe, velocity, method.momentum, ahead.evaluate)
     line = _move_origin(line, evaluation, secant, verdict)
     line = _aim(line, options, plan, verdict, advice)

@@ -59,14 +59,17 @@ def advance(
 
     scale = jnp.where(reset, reset_to, scale)
     if scaled:
-        diagonal, initial = _diagonal(
+        diagonal, divisor = _diagonal(
             diagonal, change, usable, reset, scale, slot, secant.size
         )
     else:
-        initial = scale = jnp.where(usable, ratio(1, dot(change, change)), scale)
+        scale = jnp.where(usable, ratio(1, dot(change, change)), scale)
+        divisor = 1 / scale
 
     weights = dot(inverse, image)
-    remainder = initial * (secant.gradient - dot(weights, changes))
+    remainder = secant.gradient - dot(weights, changes)
+    # XLA would repeat this pass over Y for each use, but not a division by a vector.
+    remainder /= jnp.where(remainder == 0, 1, divisor)
     product = remainder + dot(dot(weights - dot(changes, remainder), inverse), steps)
     slot = jnp.where(reset, 0, slot + usable)
     return Curvature(inverse, steps, changes, diagonal, scale, image, slot), product
@@ -81,11 +84,11 @@ def _diagonal(
     seen: Array,
     size: int,
 ) -> tuple[Array, Array]:
-    """The new RMS, and H₀ = 1/(rms·Σrms), for which qᵀH₀q = pᵀq on average."""
+    """The new RMS, and 1/H₀ = rms·Σrms, for which qᵀH₀q = pᵀq on average."""
     share = jnp.maximum(1 / (seen + 1).astype(rms.dtype), 1 - _DIAGONAL_MEMORY)
     mixed = jnp.sqrt((1 - share) * rms**2 + share * change**2)
     rms = jnp.where(usable, mixed, rms)
     total = jnp.sum(rms)
     learned = ~reset & (seen + usable > 0) & (total > 0)
-    initial = (_INFLATION / total) / (rms + 1e-3 * total / size)
-    return rms, jnp.where(learned, initial, scale)
+    divisor = total / _INFLATION * (rms + 1e-3 * total / size)
+    return rms, jnp.where(learned, divisor, 1 / scale)

@@ -23,7 +23,7 @@ Advance = Callable[[Carry, Any], Carry]
 
 _CHUNK_SECONDS = 0.2
 _FIRST_CHUNK = 8
-_GROWTH = 32
+_GROWTH = 256
 # Processes must agree on every chunk, so their clocks cannot choose it.
 _DISTRIBUTED_CHUNK = 100
 

@@ -22,6 +22,8 @@ class Progress:
     def show(self, n_evals: ArrayLike, max_evals: ArrayLike, loss: ArrayLike) -> None:
         if not self._shown:
             return
+        # NumPy would hand a reduction of a JAX array back to JAX, which compiles it.
+        n_evals, loss = np.asarray(n_evals), np.asarray(loss)
         if self._bar is None:
             self._bar = tqdm(
                 total=int(np.max(max_evals)), unit="eval", delay=self._delay
