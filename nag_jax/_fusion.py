@@ -27,7 +27,7 @@ def computed_once(tree: T) -> T:
 
     On a CPU, XLA copies cheap scalar logic into every loop that needs its result, which
     is slow to compile and to run. It cannot copy a reduction with several results, so
-    this takes the larger of each scalar and itself.
+    this takes the larger of each scalar and itself. All floats must be of one dtype.
     """
     if jax.default_backend() != "cpu":
         return tree

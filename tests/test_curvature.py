@@ -18,6 +18,7 @@ def inverse_hessian(state):
     matrix = stored.scale * (
         stored.matrix + stored.left[: stored.slot].T @ stored.right[: stored.slot]
     )
+    matrix = matrix[: state.grad.size, : state.grad.size]
     return matrix @ matrix.T if len(stored.image) == 2 else matrix
 
 
@@ -36,12 +37,14 @@ def accepted_pairs(tx, size):
         params, state = advance(params, state)
         if diagnostics(state).n_iters > diagnostics(old).n_iters:
             line = unpack(old.search).line
-            p, q = np.asarray(point - line.origin), gradient(point) - line.gradient
+            p = np.asarray(point - line.origin[:size])
+            q = gradient(point) - line.gradient[:size]
             yield p, np.asarray(q), old, inverse_hessian(state)
 
 
-@pytest.mark.parametrize("size", [5, 301])
-@pytest.mark.parametrize("factory", [mnaq, naq])
+@pytest.mark.parametrize(
+    ("factory", "size"), [(mnaq, 5), (mnaq, 301), (mnaq, 650), (naq, 5), (naq, 301)]
+)
 def test_h_is_symmetric_positive_definite_and_secant(factory, size):
     pairs = list(accepted_pairs(factory(), size))
     assert len(pairs) >= 4
@@ -99,8 +102,9 @@ def test_auto_storage_is_fixed_because_checkpoints_depend_on_it(size, pairs):
 
 
 @pytest.mark.parametrize("factory", [ssnaq, mnaq])
-def test_padding_a_long_vector_changes_no_iterate(factory, monkeypatch):
-    tx, start = factory(memory_size=5), jnp.cos(jnp.arange(4099))
+@pytest.mark.parametrize(("size", "memory_size"), [(67, "dense"), (4099, 5)])
+def test_padding_changes_no_iterate(factory, size, memory_size, monkeypatch):
+    tx, start = factory(memory_size=memory_size), jnp.cos(jnp.arange(size))
 
     def loss(x):
         return jnp.sum(jnp.linspace(0.1, 1.5, x.size) * jnp.cosh(x))
@@ -115,3 +119,11 @@ def test_padding_a_long_vector_changes_no_iterate(factory, monkeypatch):
     assert length > plain_length == start.size
     assert loss(padded) < loss(start)
     np.testing.assert_allclose(padded, plain, atol=1e-8)
+
+
+def test_self_scaling_does_not_grow_the_padding_of_h():
+    loss, _ = quadratic(67, condition=30)
+    _, state = run_steps(ssnaq(), loss, jnp.zeros(67), 20)
+    padding = state.search.curvature.matrix[67:]
+    assert padding.size > 0
+    np.testing.assert_array_equal(padding, 0)

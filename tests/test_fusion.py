@@ -1,5 +1,6 @@
-"""A small dense step is one CPU kernel, and gives what separate kernels give."""
+"""Code that is arranged for XLA's CPU kernels gives what plain code gives."""
 
+import math
 import re
 from functools import partial
 
@@ -10,10 +11,11 @@ import pytest
 
 import nag_jax
 from nag_jax import _fusion
+from nag_jax._quasi_newton import algebra
 from nag_jax._quasi_newton.dense import ONE_CORE_SIZE
 from tests.problems import run_steps
 
-pytestmark = pytest.mark.skipif(
+fused_here = pytest.mark.skipif(
     jax.default_backend() != "cpu"
     or jax.__version_info__ >= _fusion._FIRST_UNTESTED_JAX,
     reason="steps are not fused here",
@@ -47,6 +49,7 @@ def unread_arguments(module):
     ]
 
 
+@fused_here
 @pytest.mark.parametrize(
     ("factory", "size", "dtype"),
     [
@@ -71,8 +74,38 @@ def test_one_kernel_equals_many(factory, size, dtype, monkeypatch):
     assert loss(fused(start)) < loss(start)
 
 
+@fused_here
 def test_an_argument_may_be_unused():
     first = _fusion.as_one_kernel(lambda x, y: jnp.sin(x) + ((y > 0) & False))
     compiled = jax.jit(first).lower(jnp.ones(3), jnp.ones(3)).compile()
     assert unread_arguments(compiled.as_text()) == []
     np.testing.assert_allclose(compiled(jnp.ones(3), jnp.ones(3)), np.sin(1))
+
+
+@fused_here
+def test_the_old_state_may_be_unused():
+    replace = _fusion.as_one_kernel(lambda state, x: (jnp.sin(x), state[1]))
+    state = jnp.zeros(3), jnp.arange(2.0)
+    compiled = jax.jit(replace).lower(state, jnp.ones(3)).compile()
+    np.testing.assert_allclose(compiled(state, jnp.ones(3))[0], np.sin(1))
+    np.testing.assert_array_equal(compiled(state, jnp.ones(3))[1], [0, 1])
+
+
+def test_computed_once_changes_no_value():
+    floats = jnp.array([-jnp.inf, -1.5, 0, 1e-300, jnp.inf, jnp.nan])
+    counts = jnp.array([-(2**31), -1, 0, 1, 7, 2**31 - 1], jnp.int32)
+    lanes = floats, counts, floats > 0, jnp.eye(6)
+    result = jax.jit(jax.vmap(_fusion.computed_once))(lanes)
+    for after, before in zip(result, lanes, strict=True):
+        np.testing.assert_array_equal(after, before, strict=True)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize("size", [1, 4096, 4099, 1_000_000])
+def test_sums_are_accurate_at_every_length(size, dtype):
+    terms = np.random.default_rng(0).uniform(0, 1, (3, size)).astype(dtype)
+    np.testing.assert_allclose(
+        jax.jit(algebra.sums)(*terms),
+        [math.fsum(term) for term in terms],
+        rtol=32 * np.finfo(dtype).eps,
+    )

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import nag_jax
+from tests.problems import step
 
 
 def loss(x):
@@ -51,3 +52,20 @@ def test_the_default_works_on_ten_million_parameters():
         result = nag_jax.minimize(loss, jnp.zeros(10**7), target=1e-4, max_evals=40)
         assert result.converged
         assert jnp.abs(result.params - 1).max() < 0.1
+
+
+@pytest.mark.skipif(jax.default_backend() != "cpu", reason="measured on a CPU")
+@pytest.mark.parametrize(
+    ("size", "memory_size", "rows"), [(3000, "dense", 1.3 * 3000), (10**6, 10, 20 + 11)]
+)
+def test_a_donated_step_needs_little_beyond_its_curvature(size, memory_size, rows):
+    tx, params = nag_jax.ssnaq(memory_size=memory_size), jnp.zeros(size)
+    donating = jax.jit(partial(step, tx, loss), donate_argnums=(0, 1))
+    use = (
+        donating.lower(params, jax.eval_shape(tx.init, params))
+        .compile()
+        .memory_analysis()
+    )
+    peak = use.temp_size_in_bytes + use.argument_size_in_bytes
+    peak += use.output_size_in_bytes - use.alias_size_in_bytes
+    assert peak <= rows * params.nbytes

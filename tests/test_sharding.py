@@ -99,7 +99,7 @@ def test_the_state_is_sharded_with_the_parameters(mesh, optimizer, whole):
     assert_long_axes_are_split(state)
     if "dense" in optimizer:
         largest = max(jax.tree.leaves(state), key=np.size)
-        assert largest.addressable_shards[0].data.shape == (67, 268)
+        assert largest.addressable_shards[0].data.shape == (68, 272)
 
 
 @pytest.mark.parametrize("name", ["mnaq-dense"])

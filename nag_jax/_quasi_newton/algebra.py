@@ -1,4 +1,4 @@
-"""Products at full precision: TF32 or bfloat16 passes would wreck H."""
+"""Sums and products at full precision, each in the form that XLA runs fastest."""
 
 import operator
 from functools import partial, reduce
@@ -10,53 +10,53 @@ from jax import Array, lax
 from nag_jax._fusion import on_one_cpu
 
 _FEW_ROWS = 10
+_FEW_COLUMNS = 32
 _LONGEST_SERIAL_SUM = 4096
 _STRIPES = 8
 
 
 def sums(*terms: Array) -> list[Array]:
-    """The sum of each term along its last axis, all in one pass over memory."""
-    *rows, size = terms[0].shape
-    serial = size <= _LONGEST_SERIAL_SUM
-    if not on_one_cpu() or not (serial or size % _STRIPES == 0):
-        return [jnp.sum(term, axis=-1) for term in terms]
+    """The sum of each vector, all in one pass over memory."""
+    size = terms[0].size
+    if _is_striped(size):
+        # Adding stripes to each other vectorises, and leaves little to sum.
+        stripes = _add_rows([term.reshape(_STRIPES, -1) for term in terms])
+        return [jnp.sum(stripe) for stripe in stripes]
+    if on_one_cpu() and size <= _LONGEST_SERIAL_SUM:
+        return _add_rows(list(terms))
+    return [jnp.sum(term) for term in terms]
 
+
+def _is_striped(size: int) -> bool:
+    return on_one_cpu() and size > _LONGEST_SERIAL_SUM and size % _STRIPES == 0
+
+
+def _add_rows(terms: list[Array]) -> list[Array]:
     # On a CPU, XLA joins reductions only when they are written as one.
-    def add_up(terms: list[Array]) -> list[Array]:
-        zeros = [jnp.zeros((), term.dtype) for term in terms]
-        add = partial(jax.tree.map, operator.add)
-        return lax.reduce(terms, zeros, add, [len(rows)])
-
-    if serial:
-        return add_up(list(terms))
-    # Adding stripes to each other vectorises, and leaves little to sum.
-    stripes = add_up([term.reshape(*rows, _STRIPES, -1) for term in terms])
-    return [jnp.sum(stripe, axis=-1) for stripe in stripes]
+    zeros = [jnp.zeros((), term.dtype) for term in terms]
+    return lax.reduce(terms, zeros, partial(jax.tree.map, operator.add), [0])
 
 
 def norms(*vectors: Array) -> list[Array]:
     return [jnp.sqrt(total) for total in sums(*(x * x for x in vectors))]
 
 
-def matmul(a: Array, b: Array) -> Array:
-    # A CPU is exact by default, and in JAX 0.12 asking for more costs it five times.
-    default = partial(jnp.matmul, precision=lax.Precision.DEFAULT)
+def dot(a: Array, b: Array) -> Array:
+    """`a @ b`. Small products are written out, to fuse with their neighbours."""
+    if b.ndim == 2 and len(b) <= _FEW_ROWS:
+        return reduce(operator.add, (a[..., i, None] * row for i, row in enumerate(b)))
+    if a.ndim == 2 and b.ndim == 1:
+        if len(a) == 2 or (len(a) <= _FEW_ROWS and _is_striped(b.size)):
+            return jnp.stack(sums(*(row * b for row in a)))
+        if b.size <= _FEW_COLUMNS:
+            return jnp.sum(a * b, axis=-1)
+    # TF32 or bfloat16 passes would wreck H.
     highest = partial(jnp.matmul, precision=lax.Precision.HIGHEST)
     if a.ndim == b.ndim == 1:
         return highest(a, b)
+    # A CPU is exact by default, and in JAX 0.12 asking for more costs it five times.
+    default = partial(jnp.matmul, precision=lax.Precision.DEFAULT)
     return lax.platform_dependent(a, b, cpu=default, default=highest)
-
-
-def dot(a: Array, b: Array) -> Array:
-    """`a @ b`, in the form that XLA runs fastest for these shapes."""
-    # Sums of a few rows are written out, so that they fuse with their neighbours.
-    if b.ndim == 2 and len(b) <= _FEW_ROWS:
-        return reduce(operator.add, (a[..., i, None] * row for i, row in enumerate(b)))
-    if b.ndim == 1 and a.ndim == len(a) == 2:
-        return jnp.stack(sums(*(row * b for row in a)))
-    if b.ndim == 1 and a.ndim == 2 and b.size <= 32:
-        return jnp.sum(a * b, axis=-1)
-    return matmul(a, b)
 
 
 def times(matrix: Array, vectors: Array) -> Array:

@@ -14,7 +14,7 @@ from jax import Array, lax
 from jax.typing import DTypeLike
 
 from nag_jax._quasi_newton import broyden, formulas
-from nag_jax._quasi_newton.algebra import dot, finite_or_zero, matmul, times
+from nag_jax._quasi_newton.algebra import dot, finite_or_zero, times
 from nag_jax._quasi_newton.secant import Secant
 from nag_jax._quasi_newton.state import Curvature
 from nag_jax._trees import in_any_lane
@@ -64,9 +64,9 @@ def advance(
     def apply(x: Array) -> Array:
         if eager:
             return times(matrix, x)
-        # Two vectors share one pass over an H that is too large for the cache.
+        # Two vectors share one pass over a large H, which is its own transpose.
         shared = not root and x.ndim == 2 and len(matrix) > ONE_CORE_SIZE
-        product = matmul(x, matrix) if shared else times(matrix, x)
+        product = dot(x, matrix) if shared else times(matrix, x)
         return scale * (product + dot(filled * times(right, x), left))
 
     def apply_transpose(x: Array) -> Array:

@@ -110,7 +110,7 @@ def advance(
 ) -> Search:
     parts, line, tally = method.parts, search.line, search.tally
 
-    # Classify the evaluation.
+    # Classify the evaluation, and decide what it can teach.
     trial = measure(search, evaluation, precision)
     decrease = parts.step_rule.sufficient_decrease
     verdict = classify(search, evaluation, trial, precision, decrease, parts.guarded)
@@ -252,6 +252,8 @@ def _learn(
     def diagonal() -> Array:
         # Resets alternate, so that neither guess at the scales can trap the run.
         trust = (search.tally.n_restarts + (secant.size <= 32)) % 2 == 1
-        return scaling.by_parameter(evaluation.params, evaluation.gradient, trust)
+        units = scaling.by_parameter(evaluation.params, evaluation.gradient, trust)
+        # No pair would ever check the growth that self-scaling gives the padding.
+        return jnp.where(jnp.arange(units.size) < secant.size, units, 0)
 
     return dense.advance(search.curvature, secant, parts.formula, reset, diagonal)

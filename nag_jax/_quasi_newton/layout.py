@@ -23,7 +23,7 @@ T = TypeVar("T")
 _MANY_LEAVES = 64
 _SMALL_LEAF = 1024
 # JAX 0.10 does not vectorise a loop that its threads cannot split evenly, which makes a
-# step 2.5 times slower. Checkpoints depend on both numbers.
+# step 2.5 times slower. Short loops gain a tenth. Checkpoints depend on both numbers.
 _LARGEST_UNPADDED = 64
 _LENGTH_MULTIPLE = 16
 

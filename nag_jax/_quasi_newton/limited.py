@@ -45,6 +45,7 @@ def advance(
     is_new = usable & (jnp.arange(len(steps)) == index)
 
     def store(rows: Array, row: Array) -> Array:
+        # Dropping the write spares the copy of the old row that a select would make.
         return rows.at[jnp.where(usable, index, len(rows))].set(row, mode="drop")
 
     change = unit * secant.change

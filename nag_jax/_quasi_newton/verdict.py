@@ -71,7 +71,9 @@ def classify(
     decreased = jnp.where(
         watch.mismatch, by_slopes, (rise <= required) | (by_slopes & (rise <= noise))
     )
-    tested = is_trial & (trial.start_slope < 0) & decreased
+    # An estimated origin can lie so near the minimum that no step is left to take.
+    landed = line.estimated & trial.negligible & (gain > noise)
+    tested = is_trial & ((trial.start_slope < 0) | landed) & decreased
     stepped = trial.finite & (tested | is_forced)
     improved = jnp.where(
         watch.mismatch | (jnp.abs(gain) <= noise),
