@@ -52,7 +52,7 @@ def _init(
     size = layout.padded_size(shards)
     pairs = storage.choose_pairs(memory_size, size, layout.dtype, shards)
     state = _allocate(parts, size, pairs, sharding, params)
-    # Only outside jit can zeros take each leaf's sharding; inside they compile sooner.
+    # Zeros compile sooner inside jit, but only outside can they take a leaf's sharding.
     return state._replace(grad=zeros_like(params)) if sharding else state
 
 
