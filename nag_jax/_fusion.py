@@ -32,11 +32,18 @@ def computed_once(tree: T) -> T:
     if jax.default_backend() != "cpu":
         return tree
     scalars, skeleton = split(tree, lambda x: isinstance(x, Array) and x.ndim == 0)
+    return skeleton.fill(_larger_of_each_and_itself(scalars))
+
+
+@jax.custom_jvp
+def _larger_of_each_and_itself(scalars: list[Array]) -> list[Array]:
     doubled = [lax.broadcast(x, (2,)) for x in scalars]
     lowest = [np.array(_LOWEST[x.dtype.kind], x.dtype) for x in scalars]
-    return skeleton.fill(
-        lax.reduce(doubled, lowest, partial(jax.tree.map, lax.max), [0])
-    )
+    return lax.reduce(doubled, lowest, partial(jax.tree.map, lax.max), [0])
+
+
+# JAX cannot differentiate a joint reduction that has a constant among its operands.
+_larger_of_each_and_itself.defjvp(lambda primals, tangents: (*primals, *tangents))
 
 
 def as_one_kernel(step: Callable[..., State]) -> Callable[..., State]:

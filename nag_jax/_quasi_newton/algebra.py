@@ -31,10 +31,15 @@ def _is_striped(size: int) -> bool:
     return on_one_cpu() and size > _LONGEST_SERIAL_SUM and size % _STRIPES == 0
 
 
+@jax.custom_jvp
 def _add_rows(terms: list[Array]) -> list[Array]:
     # On a CPU, XLA joins reductions only when they are written as one.
     zeros = [jnp.zeros((), term.dtype) for term in terms]
     return lax.reduce(terms, zeros, partial(jax.tree.map, operator.add), [0])
+
+
+# JAX cannot differentiate a joint reduction that has a constant among its operands.
+_add_rows.defjvps(lambda tangents, *_: [jnp.sum(x, axis=0) for x in tangents])
 
 
 def norms(*vectors: Array) -> list[Array]:

@@ -55,8 +55,14 @@ def advance(
     Returns H', H'g, and whether rounding has cost H its positive definiteness.
     """
     root, eager = len(curvature.image) == 2, len(curvature.left) == 1
+
+    def diagonal() -> Array:
+        values = reset_to() ** (0.5 if root else 1)
+        # No pair would ever check the growth that self-scaling gives the padding.
+        return jnp.where(jnp.arange(values.size) < secant.size, values, 0)
+
     curvature = curvature if eager else _fold_if_full(curvature)
-    curvature = _reset(curvature, reset, lambda: reset_to() ** (0.5 if root else 1))
+    curvature = _reset(curvature, reset, diagonal)
     matrix, left, right, _, scale, _, slot = curvature
 
     filled = jnp.arange(len(left)) < slot

@@ -252,8 +252,6 @@ def _learn(
     def diagonal() -> Array:
         # Resets alternate, so that neither guess at the scales can trap the run.
         trust = (search.tally.n_restarts + (secant.size <= 32)) % 2 == 1
-        units = scaling.by_parameter(evaluation.params, evaluation.gradient, trust)
-        # No pair would ever check the growth that self-scaling gives the padding.
-        return jnp.where(jnp.arange(units.size) < secant.size, units, 0)
+        return scaling.by_parameter(evaluation.params, evaluation.gradient, trust)
 
     return dense.advance(search.curvature, secant, parts.formula, reset, diagonal)
