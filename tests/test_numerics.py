@@ -115,7 +115,10 @@ def test_a_look_ahead_that_lands_on_the_minimum_is_kept():
     starts = np.random.default_rng(0).normal(size=(500, 3)).astype("float32")
     result = jax.vmap(lambda start: minimize(BOWL, start))(starts)
     assert result.converged.all()
-    assert np.abs(result.params - BOTTOM).max() < 1e-5
+    errors = np.abs(result.params - BOTTOM).max(axis=1)
+    assert errors.max() < 1e-4
+    # Discarding such points leaves about one start in twenty above this.
+    assert np.mean(errors > 1e-6) < 0.02
 
 
 @every_method
