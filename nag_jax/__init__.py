@@ -1,9 +1,17 @@
 """Nesterov-accelerated gradient and quasi-Newton optimizers for JAX and Optax."""
 
 from nag_jax import reference
-from nag_jax._inspect import Diagnostics, diagnostics, eval_params, lookahead_params
-from nag_jax._nag import nag, nag_step
-from nag_jax._quasi_newton.methods import mnaq, naq, ssnaq
+from nag_jax._methods.mnaq import mnaq
+from nag_jax._methods.nag import nag, nag_step
+from nag_jax._methods.naq import naq
+from nag_jax._methods.ssnaq import ssnaq
+from nag_jax._optax.inspection import (
+    Diagnostics,
+    diagnostics,
+    eval_params,
+    lookahead_params,
+)
+from nag_jax._optax.restore import restore
 from nag_jax._solve.history import History
 from nag_jax._solve.minimize import minimize
 from nag_jax._solve.plots import plot_history
@@ -26,6 +34,7 @@ __all__ = [
     "naq",
     "plot_history",
     "reference",
+    "restore",
     "ssnaq",
     "sweep",
 ]

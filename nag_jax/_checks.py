@@ -1,5 +1,6 @@
 """Errors for bad input. Each names the argument, the value and the remedy."""
 
+from collections.abc import Callable
 from typing import Any
 
 import chex
@@ -7,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from nag_jax import _backend
 from nag_jax._trees import Tree, is_traced
 
 _NUMBERS = int | float | complex | np.number | np.ndarray | jax.Array
@@ -14,6 +16,10 @@ _NUMBERS = int | float | complex | np.number | np.ndarray | jax.Array
 
 class TreeMismatchError(ValueError, AssertionError):
     """Two pytrees differ in structure or shapes. Also caught as chex's own error."""
+
+
+class MemorySizeError(ValueError, MemoryError):
+    """The optimizer's state would not fit in memory."""
 
 
 def _concrete_scalar(name: str, number: Any) -> float | None:
@@ -33,6 +39,11 @@ def check_momentum(momentum: Any) -> None:
     value = _concrete_scalar("momentum", momentum)
     if value is not None and not 0 <= value < 1:
         raise ValueError(f"momentum must be in [0, 1), got {value:g}; try 0.9.")
+
+
+def check_flag(name: str, flag: Any) -> None:
+    if not isinstance(flag, bool):
+        raise TypeError(f"{name} must be True or False, got {flag!r}.")
 
 
 def check_rate(name: str, rate: Any, *, scheduled: bool = False) -> None:
@@ -103,3 +114,23 @@ def check_alike(
             raise TreeMismatchError(
                 f"{name} does not match {first_name}. {remedy}\n{error}"
             ) from None
+
+
+def suggest_pairs(available: int, vector_bytes: int, most: int) -> str:
+    # Half of the memory is left for the loss and the other vectors.
+    pairs = min(available // (4 * vector_bytes), most)
+    if pairs < 1:
+        return "Even memory_size=1 leaves too little room; use nag, or more devices."
+    return f"Use memory_size={pairs}."
+
+
+def check_fits(
+    what: str, needed: int, remedy: Callable[[int], str], devices: int = 1
+) -> None:
+    """Refuse a state that cannot fit, before anything is allocated."""
+    available = _backend.capacity(devices)
+    if needed > available:
+        raise MemorySizeError(
+            f"{what} needs {needed:,} bytes ({needed / 1e9:,.1f} GB), but there are "
+            f"only {available / 1e9:,.1f} GB. {remedy(available)}"
+        )

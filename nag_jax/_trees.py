@@ -11,6 +11,7 @@ import numpy as np
 import optax
 from jax import Array
 from jax.core import Tracer
+from jax.typing import ArrayLike
 
 Tree = Any
 T = TypeVar("T")
@@ -36,6 +37,13 @@ def is_traced(tree: Tree) -> bool:
 def zeros_like(tree: Tree) -> Tree:
     """Strongly typed zeros: a weak type would compile the second step again."""
     return jax.tree.map(lambda x: jnp.zeros_like(x, jnp.result_type(x)), tree)
+
+
+def combine(a: ArrayLike, x: Tree, b: ArrayLike, y: Tree) -> Tree:
+    """ax + by, in the dtypes of x."""
+    return jax.tree.map(
+        lambda x, y: jnp.asarray(a * x + b * y, jnp.result_type(x)), x, y
+    )
 
 
 def select(condition: Array, if_true: T, if_false: T) -> T:

@@ -2,7 +2,7 @@ import jax
 import pytest
 from hypothesis import settings
 
-from nag_jax import _fusion
+from nag_jax import _backend
 
 jax.config.update("jax_enable_x64", True)
 jax.config.update("jax_num_cpu_devices", 4)
@@ -15,4 +15,4 @@ settings.load_profile("seeded")
 def one_device(request, monkeypatch):
     """Most users have one device, and get other compiled code than those with four."""
     if not request.node.get_closest_marker("several_devices"):
-        monkeypatch.setattr(_fusion, "device_count", lambda: 1)
+        monkeypatch.setattr(_backend, "device_count", lambda: 1)

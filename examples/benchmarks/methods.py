@@ -1,8 +1,6 @@
 """Every method that a benchmark can name, with its set-up and its colour in plots."""
 
-import dataclasses
 from collections.abc import Callable
-from functools import partial
 from typing import Any, NamedTuple
 
 import optax
@@ -13,25 +11,33 @@ import nag_jax
 from examples.benchmarks import peers, runners
 from examples.benchmarks.peers import Objective
 from examples.benchmarks.runners import Runner
-from nag_jax._quasi_newton import corrections, formulas, lookahead, step_rules
-from nag_jax._quasi_newton.adapter import transformation
-from nag_jax._quasi_newton.methods import SSNAQ
+from nag_jax._methods.naq import Naq
+from nag_jax._methods.ssnaq import Ssnaq
+from nag_jax._optax.adapter import transformation
 
 OURS = "ssnaq"
 
 
 def _ssnaq_with(**parts: Any) -> optax.GradientTransformation:
     """An ablation. Parts are not public: only these benchmarks swap them."""
-    return transformation(dataclasses.replace(SSNAQ, **parts), 0.9, "auto")
+    return transformation(type("Ablation", (Ssnaq,), parts)(), 0.9, "auto")
+
+
+def _bfgs(b: Array, h: Array, n: int) -> tuple[Array, Array]:
+    return h**0, h**0
+
+
+def _unit_steps(*arguments: Any) -> Any:
+    return Ssnaq.plan(*arguments)._replace(step_size=1.0)
 
 
 VARIANTS = {
     OURS: nag_jax.ssnaq(),
     "no-momentum": nag_jax.ssnaq(momentum=0.0),
-    "evaluated-lookahead": _ssnaq_with(lookahead=lookahead.evaluated),
-    "no-self-scaling": _ssnaq_with(formula=formulas.bfgs),
-    "no-damping": _ssnaq_with(correction=partial(corrections.powell_damping, least=0)),
-    "unit-steps": _ssnaq_with(step_rule=step_rules.Adaptive(adapts=False)),
+    "evaluated-lookahead": _ssnaq_with(look_ahead=Naq.look_ahead),
+    "no-self-scaling": _ssnaq_with(self_scaling=staticmethod(_bfgs)),
+    "no-damping": _ssnaq_with(powell_bound=0),
+    "unit-steps": _ssnaq_with(plan=_unit_steps),
     "10-pairs": nag_jax.ssnaq(memory_size=10),
     "30-pairs": nag_jax.ssnaq(memory_size=30),
     "mnaq": nag_jax.mnaq(),

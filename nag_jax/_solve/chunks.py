@@ -21,9 +21,9 @@ from nag_jax._trees import is_traced
 
 Advance = Callable[[Carry, Any], Carry]
 
-_CHUNK_SECONDS = 0.2
-_FIRST_CHUNK = 8
-_GROWTH = 256
+_CHUNK_SECONDS = 0.2  # Often enough for a bar and for Ctrl-C.
+_FIRST_CHUNK = 8  # Short, since the cost of an evaluation is not yet known.
+_GROWTH = 256  # A very short chunk is timed too roughly to go further.
 # Processes must agree on every chunk, so their clocks cannot choose it.
 _DISTRIBUTED_CHUNK = 100
 

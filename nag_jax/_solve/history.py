@@ -15,7 +15,7 @@ from jax.typing import DTypeLike
 
 from nag_jax._trees import Tree, is_traced
 
-_BITS = 9
+_BITS = 9  # 512 readings are enough for a plot.
 _ENTRIES = 2**_BITS
 _SLOTS = _ENTRIES + 1
 

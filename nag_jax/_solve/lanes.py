@@ -15,16 +15,15 @@ import numpy as np
 from jax import Array, lax
 from jax.sharding import Mesh, NamedSharding
 
-from nag_jax import _memory
-from nag_jax._quasi_newton.layout import place
+from nag_jax import _backend, _checks
+from nag_jax._optax.layout import place
 from nag_jax._solve import loop
 from nag_jax._solve.loop import Carry
 from nag_jax._solve.task import Limits, Packed, Task, pack_optimizer
 from nag_jax._trees import Tree, is_traced
 
-# XLA spreads a larger problem over the cores by itself.
-_LARGEST_THREADED = 1024
-_MOST_THREADS = 16
+_MOST_THREADS = 16  # Each holds a copy of its lanes, and Python starts them in turn.
+_SUGGESTED_PAIRS = 30  # More gain little.
 
 
 @jax.tree_util.register_dataclass
@@ -111,7 +110,7 @@ def advance_lanes(
 
 def _runs_together(lanes: Lanes) -> bool:
     """Batching costs a CPU its cache, and finished lanes would still cost it time."""
-    return lanes.sharding is not None or jax.default_backend() != "cpu"
+    return lanes.sharding is not None or not _backend.on_cpu()
 
 
 def _count_threads(lanes: Lanes, carry: Carry) -> int:
@@ -120,11 +119,11 @@ def _count_threads(lanes: Lanes, carry: Carry) -> int:
     if (
         is_traced(carry)
         or jax.config.values["jax_disable_jit"]
-        or size > _LARGEST_THREADED
+        or size > _backend.LARGEST_THREADED_LANE
     ):
         return 1
     # Dealing the lanes out and gathering them makes two copies.
-    if 4 * _size_in_bytes(carry) > _memory.capacity():
+    if 4 * _size_in_bytes(carry) > _backend.capacity():
         return 1
     return min(os.cpu_count() or 1, count, _MOST_THREADS)
 
@@ -185,9 +184,11 @@ def _size_in_bytes(tree: Tree) -> int:
 
 def _check_fits(lanes: Lanes, params: Tree, carry: Carry) -> None:
     def remedy(available: int) -> str:
-        pairs = _memory.suggest_pairs(available, _size_in_bytes(params), 30)
+        pairs = _checks.suggest_pairs(
+            available, _size_in_bytes(params), _SUGGESTED_PAIRS
+        )
         return f"{pairs} Pass it through functools.partial, or run fewer lanes."
 
     what = f"A sweep of {math.prod(lanes.shape):,} lanes"
     devices = lanes.sharding[1].num_devices if lanes.sharding else 1
-    _memory.check_fits(what, _size_in_bytes(carry), remedy, devices)
+    _checks.check_fits(what, _size_in_bytes(carry), remedy, devices)

@@ -8,9 +8,8 @@ import optax
 from jax import Array, lax
 
 from nag_jax import _checks
-from nag_jax._inspect import lookahead_params
-from nag_jax._nag import NagIterateState
-from nag_jax._quasi_newton.packing import QuasiNewtonState
+from nag_jax._optax.inspection import lookahead_params
+from nag_jax._optax.states import NagIterateState, QuasiNewtonState
 from nag_jax._solve import history, signals
 from nag_jax._solve.history import History, Log
 from nag_jax._solve.task import (

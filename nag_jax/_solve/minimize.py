@@ -9,10 +9,11 @@ import jax.numpy as jnp
 import optax
 from jax.tree_util import Partial
 
-from nag_jax._quasi_newton.layout import vector_sharding
-from nag_jax._quasi_newton.methods import ssnaq
+from nag_jax._methods.ssnaq import ssnaq
+from nag_jax._optax.layout import vector_sharding
 from nag_jax._solve import chunks, loop
 from nag_jax._solve.result import Result, make_result
+from nag_jax._solve.resume import begin_from
 from nag_jax._solve.task import make_limits, make_task, open_optimizer, pack_optimizer
 from nag_jax._trees import Tree
 
@@ -65,21 +66,25 @@ def minimize(
         state: An earlier `result.state` for the same `fun`, to go on from where that
             run stood; `params` then give only the structure. If `args` are new, the
             old losses are forgotten and the curvature is kept. A bare optimizer state
-            is accepted too, with its raw `params`.
+            is accepted too, with its raw `params`. Either may be in any form that
+            `restore` reads.
     """
     task, params = make_task(fun, params, args, has_aux, monitor)
     limits = make_limits(max_evals, gtol, target, patience)
     packed = pack_optimizer(ssnaq() if optimizer is None else optimizer)
-    starter = packed
-    if vector_sharding(params) is not None:
+
+    def begin(state: Any) -> loop.Carry:
+        if vector_sharding(params) is None:
+            return _begin(task, packed, params, state)
         # Under jit, `init` could not see the sharding, which decides its padding too.
         init, update = open_optimizer(packed)
-        state = init(params) if state is None else state
         blank = Partial(_blank, jax.eval_shape(lambda: init(params)))
         starter = pack_optimizer(optax.GradientTransformation(blank, update))
+        return _begin(task, starter, params, init(params) if state is None else state)
+
     return chunks.drive(
         functools.partial(_run, task, packed, limits),
-        _begin(task, starter, params, state),
+        begin_from(state, begin),
         limits.max_evals,
         functools.partial(make_result, task),
         progress,

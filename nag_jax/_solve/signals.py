@@ -8,7 +8,7 @@ import optax
 from jax import Array
 
 from nag_jax import _stationarity
-from nag_jax._quasi_newton.packing import QuasiNewtonState, unpack
+from nag_jax._optax.states import QuasiNewtonState, unpack
 from nag_jax._solve.task import Task, evaluate
 from nag_jax._status import Status
 from nag_jax._trees import Tree, find, first_match, working_dtype
@@ -41,15 +41,15 @@ def from_method(old: optax.OptState, new: optax.OptState, grad: Tree) -> Signals
     before, after = (unpack(find(QuasiNewtonState, x)[0].search) for x in (old, new))
     # Inside a chain, the method's own norm could be of another gradient.
     bare = isinstance(new, QuasiNewtonState)
-    own_norm = jnp.where(after.tally.adopted, after.accepted.grad_norm, jnp.nan)
+    own_norm = jnp.where(after.info.adopted, after.iterate.grad_norm, jnp.nan)
     return Signals(
         grad_norm=own_norm if bare else _norm(grad),
         evals=1,
-        iterations=after.tally.n_iters - before.tally.n_iters,
+        iterations=after.info.n_iters - before.info.n_iters,
         # A wrapper such as MultiSteps may have kept this evaluation from the method.
-        is_iterate=after.tally.adopted & (after.tally.n_evals > before.tally.n_evals),
-        monotone=after.tally.monotone,
-        status=after.tally.status,
+        is_iterate=after.info.adopted & (after.info.n_evals > before.info.n_evals),
+        monotone=after.info.monotone,
+        status=after.info.status,
     )
 
 

@@ -14,13 +14,14 @@ from jax.sharding import NamedSharding
 from jax.typing import ArrayLike
 
 from nag_jax import _checks
-from nag_jax._quasi_newton.layout import vector_sharding
-from nag_jax._quasi_newton.methods import ssnaq
+from nag_jax._methods.ssnaq import ssnaq
+from nag_jax._optax.layout import vector_sharding
 from nag_jax._solve import chunks
 from nag_jax._solve.lanes import Lanes, advance_lanes, begin_lanes
 from nag_jax._solve.loop import Carry
 from nag_jax._solve.minimize import MAX_EVALS
 from nag_jax._solve.result import Result, make_result
+from nag_jax._solve.resume import begin_from
 from nag_jax._solve.task import Packed, make_limits, make_task
 from nag_jax._trees import Tree, is_array, is_traced, split, working_dtype
 
@@ -80,7 +81,7 @@ def sweep(
     with lanes.mesh_context():
         return chunks.drive(
             functools.partial(advance_lanes, task, lanes, limits),
-            begin_lanes(task, lanes, params, state),
+            begin_from(state, functools.partial(begin_lanes, task, lanes, params)),
             limits.max_evals,
             report,
             progress,

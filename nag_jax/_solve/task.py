@@ -18,7 +18,7 @@ from jax import Array, lax
 from nag_jax import _checks
 from nag_jax._trees import Skeleton, Tree, is_array, is_numeric, split
 
-_MOST_EVALS = 2**30
+_MOST_EVALS = 2**30  # Counts are int32, and a chunk is added to them.
 
 
 @jax.tree_util.register_dataclass

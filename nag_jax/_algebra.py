@@ -1,0 +1,26 @@
+"""Small pieces of arithmetic on flat vectors."""
+
+import jax.numpy as jnp
+from jax import Array
+
+from nag_jax._backend import dot, sums
+
+
+def norms(*vectors: Array) -> list[Array]:
+    return [jnp.sqrt(total) for total in sums(*(x * x for x in vectors))]
+
+
+def times(matrix: Array, vectors: Array) -> Array:
+    """`matrix` times one vector, or times each of two rows."""
+    if vectors.ndim == 1:
+        return dot(matrix, vectors)
+    return jnp.stack([dot(matrix, row) for row in vectors])
+
+
+def ratio(numerator: Array | float, denominator: Array) -> Array:
+    """The quotient, or zero where the denominator is zero."""
+    return jnp.where(denominator == 0, 0, numerator / denominator)
+
+
+def finite_or_zero(x: Array) -> Array:
+    return jnp.where(jnp.isfinite(x), x, 0)

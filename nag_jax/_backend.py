@@ -1,0 +1,223 @@
+"""All that depends on XLA or on a platform. It changes results only by rounding.
+
+`python -m examples.benchmarks.workarounds` measures what each workaround buys.
+"""
+
+import itertools
+import operator
+from collections.abc import Callable
+from functools import partial, reduce
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import psutil
+from jax import Array, device_count, lax
+from jax.experimental.xla_metadata import set_xla_metadata
+from jax.typing import DTypeLike
+
+T = TypeVar("T")
+
+WORKAROUNDS = {
+    *("one_kernel", "computed_once", "joint_sums", "striped_sums", "written_out"),
+    *("default_precision", "padding", "gather", "stack", "divided_once"),
+}
+FIRST_UNTESTED_JAX = (0, 13)
+
+# Up to this many parameters, one core does a dense step sooner than several.
+ONE_KERNEL_SIZE = 640
+# XLA spreads a larger problem over the cores by itself.
+LARGEST_THREADED_LANE = 1024
+_FEW_ROWS = 10  # A product with more is quicker as a library call.
+_LONGEST_SERIAL_SUM = 4096  # A longer one is slow, and loses digits in float32.
+_STRIPES = 8  # One vector register of float32.
+_LARGEST_UNPADDED = 64  # Padding would add a large share to the work.
+_LENGTH_MULTIPLE = 16  # Two threads, each with whole vector registers.
+_MANY_LEAVES, _SMALL_LEAF = 64, 1024  # Where compiling costs more than gathering.
+_LOWEST = {"b": False, "i": -(2**31), "f": -np.inf}
+
+
+def uses(workaround: str) -> bool:
+    return workaround in WORKAROUNDS and jax.__version_info__ < FIRST_UNTESTED_JAX
+
+
+def on_cpu() -> bool:
+    return jax.default_backend() == "cpu"
+
+
+def _uses_on_one_cpu(workaround: str) -> bool:
+    return uses(workaround) and on_cpu() and device_count() == 1
+
+
+def capacity(devices: int = 1) -> int:
+    """The bytes of memory that `devices` devices have between them."""
+    statistics = jax.local_devices()[0].memory_stats()
+    if statistics and "bytes_limit" in statistics:
+        return devices * statistics["bytes_limit"]
+    return jax.process_count() * psutil.virtual_memory().total
+
+
+def length_multiple(size: int) -> int:
+    """XLA does not vectorise a loop that its threads cannot split evenly."""
+    return _LENGTH_MULTIPLE if uses("padding") and size > _LARGEST_UNPADDED else 1
+
+
+def sums(*terms: Array) -> list[Array]:
+    """The sum of each vector, all in one pass over memory."""
+    size = terms[0].size
+    if _is_striped(size):
+        # Adding stripes to each other vectorises, and leaves little to sum.
+        stripes = _add_rows([term.reshape(_STRIPES, -1) for term in terms])
+        return [jnp.sum(stripe) for stripe in stripes]
+    if _uses_on_one_cpu("joint_sums") and size <= _LONGEST_SERIAL_SUM:
+        return _add_rows(list(terms))
+    return [jnp.sum(term) for term in terms]
+
+
+def _is_striped(size: int) -> bool:
+    fits = size > _LONGEST_SERIAL_SUM and size % _STRIPES == 0
+    return fits and _uses_on_one_cpu("striped_sums")
+
+
+@jax.custom_jvp
+def _add_rows(terms: list[Array]) -> list[Array]:
+    # On a CPU, XLA joins reductions only when they are written as one.
+    zeros = [jnp.zeros((), term.dtype) for term in terms]
+    return lax.reduce(terms, zeros, partial(jax.tree.map, operator.add), [0])
+
+
+# JAX cannot differentiate a joint reduction that has a constant among its operands.
+_add_rows.defjvps(lambda tangents, *_: [jnp.sum(x, axis=0) for x in tangents])
+
+
+def dot(a: Array, b: Array) -> Array:
+    """`a @ b` at full precision. Small products are written out, so that they fuse."""
+    if uses("written_out") and b.ndim == 2 and len(b) <= _FEW_ROWS:
+        terms = (
+            a[..., i, None] * jnp.expand_dims(b[i], range(a.ndim - 1))
+            for i in range(len(b))
+        )
+        return reduce(operator.add, terms)
+    few_rows = a.ndim == 2 and len(a) <= (_FEW_ROWS if _is_striped(b.size) else 2)
+    if uses("written_out") and few_rows and b.ndim == 1:
+        return jnp.stack(sums(*(row * b for row in a)))
+    # TF32 or bfloat16 passes would wreck H.
+    highest = partial(jnp.matmul, precision=lax.Precision.HIGHEST)
+    if a.ndim == b.ndim == 1 or not uses("default_precision"):
+        return highest(a, b)
+    # A CPU is exact by default, and in JAX 0.12 asking for more slows it down.
+    default = partial(jnp.matmul, precision=lax.Precision.DEFAULT)
+    return lax.platform_dependent(a, b, cpu=default, default=highest)
+
+
+def divided_once(vector: Array, divisor: Array) -> Array:
+    """XLA repeats the work behind a vector for each use, unless a vector divides it."""
+    return vector / (
+        jnp.where(vector == 0, 1, divisor) if uses("divided_once") else divisor
+    )
+
+
+def stack(scalars: list[Array], dtype: DTypeLike) -> Array:
+    """`jnp.stack` in one kernel, where XLA would compile one for each scalar."""
+    scalars = [jnp.asarray(scalar, dtype) for scalar in scalars]
+    if not uses("stack"):
+        return jnp.stack(scalars)
+    joined = jnp.zeros(len(scalars), dtype)
+    for position, scalar in zip(np.eye(len(scalars), dtype=bool), scalars, strict=True):
+        joined = jnp.where(position, scalar, joined)
+    return joined
+
+
+def cut(vector: Array, sizes: list[int]) -> list[Array]:
+    """Consecutive slices of the last axis.
+
+    XLA compiles a kernel for each static slice, but gathers of one shape share theirs.
+    """
+    gathers = uses("gather") and len(sizes) > _MANY_LEAVES
+    return [
+        vector.at[..., np.arange(stop - size, stop)].get(
+            mode="promise_in_bounds", wrap_negative_indices=False
+        )
+        if gathers and 1 < size <= _SMALL_LEAF
+        else lax.slice_in_dim(vector, stop - size, stop, axis=vector.ndim - 1)
+        for size, stop in zip(sizes, itertools.accumulate(sizes), strict=True)
+    ]
+
+
+def repeat_in_place(turns: Array, turn: Callable[[Array, T], T], operand: T) -> T:
+    """Rare work on large arrays. A loop writes in place, where a branch would copy.
+
+    `turn` must use its index, or XLA does the work ahead of the loop. This is the same
+    on every JAX, since the copy would double the memory that a step needs.
+    """
+    return lax.fori_loop(0, turns.astype(jnp.int32), turn, operand)
+
+
+def computed_once(tree: T) -> T:
+    """`tree`, with its scalars worked out together, before anything reads them.
+
+    On a CPU, XLA copies cheap scalar logic into every loop that needs its result. It
+    cannot copy a reduction with several results, so this takes the larger of each
+    scalar and itself. All floats must be of one dtype.
+    """
+    if not (uses("computed_once") and on_cpu()):
+        return tree
+    leaves, structure = jax.tree.flatten(tree)
+    scalars = {
+        i: x for i, x in enumerate(leaves) if isinstance(x, Array) and not x.ndim
+    }
+    merged = dict(enumerate(leaves)) | _larger_of_each_and_itself(scalars)
+    return jax.tree.unflatten(structure, merged.values())
+
+
+@jax.custom_jvp
+def _larger_of_each_and_itself(scalars: dict[int, Array]) -> dict[int, Array]:
+    doubled = {i: lax.broadcast(x, (2,)) for i, x in scalars.items()}
+    lowest = {i: np.array(_LOWEST[x.dtype.kind], x.dtype) for i, x in scalars.items()}
+    return lax.reduce(doubled, lowest, partial(jax.tree.map, lax.max), [0])
+
+
+_larger_of_each_and_itself.defjvp(lambda primals, tangents: (*primals, *tangents))
+
+
+def as_one_kernel(step: Callable[..., T]) -> Callable[..., T]:
+    """Compile `step(state, *inputs)`, which gives a new state, to one kernel.
+
+    XLA launches a kernel for nearly every scalar, and hands the launches between
+    threads. On small arrays that costs several times the arithmetic. XLA avoids it in
+    its own small loops by marking them with an attribute, and we set the same one.
+
+    The attribute is not a stable interface, and marked code cannot hold matrix-matrix
+    products, long reductions or collectives. So it is only set on a single device and
+    outside vmap. `step` may close over nothing that is traced.
+    """
+    if not (_uses_on_one_cpu("one_kernel") and uses("written_out")):
+        return step
+
+    @jax.jit
+    def call(state: T, *inputs: Any) -> tuple[T, Any]:
+        def turn(loop: tuple[Any, T]) -> tuple[Any, T]:
+            # The barrier hides from XLA that there is only one turn.
+            return lax.optimization_barrier(loop[0]) + 1, step(loop[1], *inputs)
+
+        # XLA aborts if marked code leaves an argument unread. A loop reads all of its
+        # state, and unlike any other reader lets the step overwrite it in place.
+        _, state = lax.while_loop(lambda loop: loop[0] < 1, turn, (0, state))
+        firsts = [x[(0,) * x.ndim] for x in jax.tree.leaves(inputs)]
+        return state, sum(x.astype("float32") for x in firsts)
+
+    @jax.custom_batching.custom_vmap
+    def marked(*args: Any) -> T:
+        # The attributes go to the operation that made the value, which is the call.
+        (first, *others), structure = jax.tree.flatten(call(*args)[0])
+        first = set_xla_metadata(first, xla_cpu_small_call="true", inlineable="false")
+        return jax.tree.unflatten(structure, [first, *others])
+
+    @marked.def_vmap
+    def unmarked(size: int, batched: list[Any], *args: Any) -> tuple[T, Any]:
+        axes = jax.tree.map(lambda flag: 0 if flag else None, tuple(batched))
+        result = jax.vmap(step, axes)(*args)
+        return result, jax.tree.map(lambda _: True, result)
+
+    return marked

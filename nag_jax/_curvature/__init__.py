@@ -1,0 +1,1 @@
+"""The estimate H of the inverse Hessian: one interface, and its kinds."""

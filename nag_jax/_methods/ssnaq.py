@@ -1,0 +1,156 @@
+"""The self-scaled Nesterov-accelerated quasi-Newton method.
+
+From the iterate w, its last step p and the inverse Hessian H, an iteration is
+
+    y = w + tp with |t| ≤ μ,   g ≈ ∇E(y),   d = −Hg     `look_ahead`
+    p = αd,   w' = y + p                                `plan`
+    q = ∇E(w') − g, damped                              `pair`
+    H' = the Broyden update with φ and τ                `self_scaling`
+"""
+
+from dataclasses import dataclass
+from typing import ClassVar
+
+import jax.numpy as jnp
+import optax
+from jax import Array
+from jax.typing import ArrayLike, DTypeLike
+
+from nag_jax._algebra import ratio
+from nag_jax._curvature.dense import misalignment
+from nag_jax._curvature.interface import Pair, Secant, SelfScaling
+from nag_jax._curvature.scaling import first_length
+from nag_jax._optax.adapter import MemorySize, transformation
+from nag_jax._search.method import Lookahead, Method, Outcome, Plan, Search, Trial
+from nag_jax._search.state import Phase
+
+# Bounds on `Trial.cubic_term`.
+_NEARLY_QUADRATIC = 0.3  # Up to here an extrapolated gradient can be trusted.
+_FAR_FROM_QUADRATIC = 9  # Beyond this a trial says nothing about its origin.
+_CUBIC_CORRECTIONS = (-0.7, 0.5)  # Keep pᵀq positive, and near what was measured.
+
+_LEAST_CURVATURE = 0.1  # Of −gᵀp, so that a straight line has a finite best step.
+_STEP_SIZE_CHANGES = (0.2, 5)  # One odd step must not upset the mean.
+_STEP_SIZES = (0.05, 4)  # Beyond these it is H that has to change.
+_TRUST_RADII = 3  # A first trial is at most this many times as long as recent steps.
+_BACKTRACKS = (0.1, 0.5)  # The customary bounds on an interpolated step.
+_BACKTRACK_AFTER_UPDATE = 0.7  # Mild, as the new pair has already shortened the step.
+
+
+def ssnaq(
+    momentum: ArrayLike = 0.9, *, memory_size: MemorySize = "auto"
+) -> optax.GradientTransformationExtraArgs:
+    """Self-scaled Nesterov-accelerated quasi-Newton: the method we recommend.
+
+    It needs no tuning and does not depend on the scale of the loss. Call it as
+    `update(grads, state, params, value=value)`, and read the answer with
+    `eval_params`. `update` also takes these keywords, here and in `mnaq` and `naq`:
+
+    - `value_fn`: the loss as a function of `params`. Each call then makes a whole
+      iteration, `params` are accepted iterates, and each call may have a new batch.
+      Other keywords that `value_fn` takes are passed on to it.
+    - `grad`: the gradient before any earlier link of a chain changed it.
+    - `loss_changed`: True on the first call after the data were resampled.
+
+    Args:
+        momentum: In [0, 1). The look-ahead goes at most this fraction of the last step.
+        memory_size: "dense" for a full inverse Hessian, a number of pairs for limited
+            memory, or "auto": dense up to 4,096 parameters and limited above.
+    """
+    return transformation(Ssnaq(), momentum, memory_size)
+
+
+def al_baali(b: Array, h: Array, n: int) -> tuple[Array, Array]:
+    """Al-Baali's choice of φ and τ, from b = pᵀBp/pᵀq and h = qᵀHq/pᵀq."""
+    if n == 1:  # Every member of the family gives H' = p/q.
+        return jnp.ones_like(h), jnp.ones_like(h)
+    a = misalignment(b, h)
+    # This is h(1 − √(a/(1+a))), in a form that does not cancel.
+    r = jnp.minimum(1, h / ((1 + a) * (1 + jnp.sqrt(a / (1 + a)))))
+    theta = jnp.maximum((r - 1) / a, jnp.minimum(1 / r, (1 - b) / b))
+    sigma = jnp.maximum(1 + a * theta, r)  # At least r, but for rounding.
+    s, m = sigma ** (1 / (1 - n)), jnp.minimum(1, 1 / b)
+    tau = jnp.where(
+        theta <= 0, jnp.minimum(m * s, sigma), m * jnp.minimum(s, 1 / theta)
+    )
+    return (1 - theta) / sigma, tau
+
+
+@dataclass(frozen=True)
+class Ssnaq(Method):
+    name: ClassVar[str] = "ssnaq"
+    sufficient_decrease: ClassVar[float] = 1e-4
+    self_scaling: ClassVar[SelfScaling | None] = staticmethod(al_baali)
+    powell_bound: ClassVar[float] = 0.2  # Powell's own value.
+
+    def init(self, dtype: DTypeLike) -> dict[str, Array]:
+        """A running mean of the best α, and the length of recent steps."""
+        return {"step_size": jnp.ones((), dtype), "radius": jnp.zeros((), dtype)}
+
+    def look_ahead(self, momentum: Array, trial: Trial, outcome: Outcome) -> Lookahead:
+        """Go to the minimum along the last step, by at most ±μ of that step.
+
+        The gradient there is extrapolated, so this costs no evaluation.
+        """
+        quadratic = (trial.curvature > 0) & (
+            jnp.abs(trial.cubic_term) < _NEARLY_QUADRATIC
+        )
+        t = jnp.clip(ratio(-trial.end_slope, trial.curvature), -momentum, momentum)
+        return Lookahead(False, jnp.where(outcome.accepted & quadratic, t, 0))
+
+    def pair(self, search: Search, trial: Trial, outcome: Outcome) -> Pair:
+        """Powell's damping: blend q with Bp = −αg until pᵀq ≥ 0.2 pᵀBp.
+
+        A trial that overshot also makes a pair. The search goes on from the origin, so
+        its q is scaled to the curvature there.
+        """
+        overshot = outcome.rejected & trial.finite & (trial.end_slope > 0)
+        overshot &= jnp.abs(trial.cubic_term) < _FAR_FROM_QUADRATIC
+        at_origin = overshot & ~search.line.estimated & ~search.safeguards.mismatch
+        weight = 1 + jnp.where(
+            at_origin, jnp.clip(trial.cubic_term, *_CUBIC_CORRECTIONS), 0
+        )
+        curvature = weight * trial.curvature
+
+        predicted, bound = -trial.step_size * trial.start_slope, self.powell_bound
+        damped = trial.along_direction & (curvature < bound * predicted)
+        kept = jnp.where(
+            damped, ratio((1 - bound) * predicted, predicted - curvature), 1
+        )
+        curvature = jnp.where(damped, bound * predicted, curvature)
+        usable = (outcome.stepped | overshot) & ~trial.negligible & (curvature > 0)
+        return Pair(usable, curvature, kept * weight, (kept - 1) * trial.step_size)
+
+    def plan(
+        self, search: Search, trial: Trial, outcome: Outcome, secant: Secant
+    ) -> Plan:
+        """Try the α that would have been best on recent steps, within a trust radius.
+
+        Self-scaling keeps H too large on purpose, since an update mends that in one
+        step but a small H only slowly. Unit steps would be rejected four times in ten.
+        """
+        step_size, radius = search.memory["step_size"], search.memory["radius"]
+        descent = -trial.start_slope
+        curvature = jnp.maximum(trial.curvature, _LEAST_CURVATURE * descent)
+        best = trial.step_size * descent / curvature
+        # The fourth root makes a geometric mean over about four steps.
+        factor = jnp.sqrt(jnp.sqrt(jnp.clip(best / step_size, *_STEP_SIZE_CHANGES)))
+        informative = (outcome.stepped | outcome.rejected) & trial.finite
+        informative &= (descent > 0) & ~trial.negligible
+        step_size = jnp.clip(
+            jnp.where(informative, factor, 1) * step_size, *_STEP_SIZES
+        )
+        step_size = jnp.where(search.line.phase == Phase.RESET, 1, step_size)
+
+        radius = jnp.where(
+            outcome.accepted, jnp.maximum(trial.length, radius / 2), radius
+        )
+        anew = outcome.new_loss | outcome.probed
+        norm = jnp.where(outcome.new_loss, trial.norm, search.iterate.norm)
+        radius = jnp.where(anew, jnp.maximum(first_length(norm), radius), radius)
+
+        parabola = jnp.clip(ratio(descent, 2 * (trial.rise + descent)), *_BACKTRACKS)
+        shrink = jnp.where(trial.finite, parabola, min(_BACKTRACKS))
+        shrink = jnp.where(secant.pair.usable, _BACKTRACK_AFTER_UPDATE, shrink)
+        memory = {"step_size": step_size, "radius": radius}
+        return Plan(memory, step_size, _TRUST_RADII * radius, shrink)

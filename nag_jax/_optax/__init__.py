@@ -1,0 +1,1 @@
+"""The Optax side: pytrees, `update`, and the saved state."""

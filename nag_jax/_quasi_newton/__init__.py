@@ -1,1 +1,0 @@
-"""The quasi-Newton methods: one iteration, built from interchangeable parts."""

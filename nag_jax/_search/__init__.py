@@ -1,0 +1,1 @@
+"""The state machine that the quasi-Newton methods share."""
