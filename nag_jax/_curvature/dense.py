@@ -17,14 +17,13 @@ from jax import Array, lax
 from jax.typing import DTypeLike
 
 from nag_jax._algebra import finite_or_zero, times
-from nag_jax._backend import ONE_KERNEL_SIZE, computed_once, dot, repeat_in_place, sums
-from nag_jax._curvature.interface import Curvature, Secant, SelfScaling
+from nag_jax._backend import ONE_KERNEL_SIZE, computed_once, dot, repeat_in_place
+from nag_jax._curvature.interface import Secant, SelfScaling
 from nag_jax._trees import in_any_lane
 
 # Up to this size the matrix stays in cache, and each update is written at once.
 _LARGEST_UNDELAYED = 256
 _PANEL_COLUMNS = 256  # Wide enough for a fast product, and a small part of the matrix.
-_LEAST_SQUARED_STRETCH = 1e-4  # Keeps rounding from making a root singular.
 
 
 def delay(size: int) -> int:
@@ -41,7 +40,7 @@ def misalignment(b: Array, h: Array) -> Array:
 
 
 @dataclass(frozen=True)
-class _Dense:
+class Dense:
     """The matrix `scale`·(`matrix` + `left`ᵀ`right`), of the first `filled` rows."""
 
     matrix: Array
@@ -168,124 +167,7 @@ class _Dense:
         return float(self.scale) * (np.asarray(self.matrix) + left.T @ right)
 
 
-@dataclass(frozen=True)
-class Inverse(_Dense):
-    """H itself."""
-
-    def learn(
-        self, secant: Secant, self_scaling: SelfScaling | None
-    ) -> tuple[Self, Array]:
-        old = self._folded_if_full()
-
-        def multiply(x: Array) -> Array:
-            # Two vectors share one pass over a large H, which is its own transpose.
-            return old._multiply(x, transposed=x.ndim == 2 and not old.is_small)[None]
-
-        of_change, of_gradient = secant.products(multiply, old.products)
-        unit = lax.rsqrt(secant.pair.curvature)  # Makes pᵀq = 1.
-        p, hq = unit * secant.step, unit * of_change[0]
-        h = dot(unit * secant.change, hq)
-        # After a projection Bp is unknown, and BFGS does without it.
-        _, phi, tau, usable = _coefficients(secant, self_scaling, h, projected_phi=1)
-
-        # Two signed squares keep H symmetric to the last bit. No update would remove an
-        # asymmetric error, and 1/τ would make it grow.
-        pivot = phi * h + tau
-        weights = jnp.stack([pivot, (tau * (phi - 1) / h - phi) / pivot])[:, None]
-        usable &= jnp.isfinite(weights[1, 0])
-        rows = jnp.stack([p - phi / pivot * hq, hq])
-        left = jnp.where(usable, jnp.sqrt(jnp.abs(weights)) * rows, 0)
-        right = jnp.where(weights < 0, -left, left)
-
-        factor = jnp.where(usable, 1 / tau, 1)
-        product = factor * (of_gradient[0] + dot(dot(right, secant.gradient), left))
-        return old._add(left, right, factor, product[None]), secant.pair.usable & (
-            h < 0
-        )
-
-    def times(self, rows: np.ndarray) -> np.ndarray:
-        return rows @ self._written_out()
-
-    @classmethod
-    def holding(
-        cls, other: Curvature, gradient: np.ndarray, length: int, pairs: Any
-    ) -> Self:
-        matrix = other.times(np.eye(gradient.size))
-        matrix = (matrix + matrix.T) / 2
-        return cls._of(matrix, (matrix @ gradient)[None], length)
-
-
-@dataclass(frozen=True)
-class Root(_Dense):
-    """A square root J, with H = JJᵀ. The second row of `products` is Jᵀg.
-
-    It costs a second pass, but cannot become indefinite and holds twice the digits.
-    """
-
-    PRODUCTS: ClassVar[int] = 2
-
-    def learn(
-        self, secant: Secant, self_scaling: SelfScaling | None
-    ) -> tuple[Self, bool]:
-        """Work in the coordinates in which H is I. There the update has two parts.
-
-        The first makes H map q to p. The second stretches, by κ, the part of p that is
-        perpendicular to q. Each pair of rows below is a vector x in those coordinates,
-        as Jx above x.
-        """
-        old = self._folded_if_full()
-
-        def multiply(x: Array) -> Array:
-            whitened = old._multiply(x, transposed=True)
-            return jnp.stack([old._multiply(whitened), whitened])
-
-        of_change, of_gradient = secant.products(multiply, old.products)
-        unit = lax.rsqrt(secant.pair.curvature)  # Makes pᵀq = 1.
-        q, bp = unit * of_change, -secant.step_size * unit * old.products
-        h, overlap = sums(q[1] * q[1], q[1] * bp[1])
-        # After a projection Bp is unknown, and for a root only DFP does without it.
-        b, phi, tau, usable = _coefficients(secant, self_scaling, h, projected_phi=0)
-
-        def masked(*rows: Array) -> Array:
-            return jnp.where(usable, jnp.stack(rows), 0)
-
-        along, across = q * lax.rsqrt(h), bp - overlap / h * q
-        kappa = jnp.sqrt(
-            jnp.maximum(1 + phi * misalignment(b, h), _LEAST_SQUARED_STRETCH)
-        )
-        stretch = jnp.where(secant.along_direction, phi * h / (kappa + 1), 0)
-        left = masked(
-            jnp.sqrt(tau) * unit * secant.step - along[0], stretch * across[0]
-        )
-        right, mapped_right = masked(along[1], across[1]), masked(along[0], across[0])
-
-        factor = jnp.where(usable, lax.rsqrt(tau), 1)
-        weights = dot(left, secant.gradient)
-        whitened = of_gradient[1] + dot(weights, right)
-        mapped = of_gradient[0] + dot(weights, mapped_right)
-        mapped += dot(dot(right, whitened), left)
-        products = jnp.stack([factor**2 * mapped, factor * whitened])
-        return old._add(left, right, factor, products), False
-
-    def times(self, rows: np.ndarray) -> np.ndarray:
-        root = self._written_out()
-        return rows @ root @ root.T
-
-    @classmethod
-    def holding(
-        cls, other: Curvature, gradient: np.ndarray, length: int, pairs: Any
-    ) -> Self:
-        if isinstance(other, Root):
-            root = other._written_out()
-        else:
-            # Unlike Cholesky's, this root exists where rounding has made H indefinite.
-            values, vectors = np.linalg.eigh(other.times(np.eye(gradient.size)))
-            root = vectors * np.sqrt(np.abs(values))
-        whitened = gradient @ root
-        return cls._of(root, np.stack([root @ whitened, whitened]), length)
-
-
-def _coefficients(
+def coefficients(
     secant: Secant, self_scaling: SelfScaling | None, h: Array, projected_phi: int
 ) -> tuple[Array, Array, Array, Array]:
     """b, φ, τ, and whether they can be used."""

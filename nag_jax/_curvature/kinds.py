@@ -5,9 +5,10 @@ from typing import Any, Literal
 import numpy as np
 
 from nag_jax import _checks
-from nag_jax._curvature.dense import Inverse, Root
 from nag_jax._curvature.interface import Curvature
+from nag_jax._curvature.inverse import Inverse
 from nag_jax._curvature.limited import Limited, ScaledLimited
+from nag_jax._curvature.root import Root
 from nag_jax._trees import is_traced
 
 MemorySize = int | Literal["auto", "dense"]

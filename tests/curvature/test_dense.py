@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 
 from nag_jax import _backend, diagnostics, eval_params, minimize, mnaq, naq, ssnaq
-from nag_jax._curvature import dense, kinds
+from nag_jax._curvature import kinds
+from nag_jax._curvature.root import Root
 from nag_jax._optax.states import unpack
 from tests.problems import quadratic, run_steps, step
 
@@ -20,7 +21,7 @@ def inverse_hessian(state):
     )
     matrix = float(stored.scale) * (np.asarray(stored.matrix) + left.T @ right)
     matrix = matrix[: state.grad.size, : state.grad.size]
-    return matrix @ matrix.T if isinstance(stored, dense.Root) else matrix
+    return matrix @ matrix.T if isinstance(stored, Root) else matrix
 
 
 def accepted_pairs(tx, size):

@@ -26,6 +26,8 @@ from nag_jax import (
     sweep,
 )
 from nag_jax._curvature import dense, kinds
+from nag_jax._curvature.inverse import Inverse
+from nag_jax._curvature.root import Root
 from nag_jax._optax import states
 from tests.optax.saved import FACTORIES, FOLDER, inverse_hessian, load, nested, problem
 from tests.problems import run_steps, step
@@ -229,11 +231,11 @@ def test_into_another_storage(name, memory_size):
 def test_between_a_root_and_the_matrix_itself(retuned):
     retuned.setattr(kinds, "_LARGEST_FLOAT64_ROOT", 0)
     params, state = opened("ssnaq-delayed")
-    assert isinstance(states.unpack(state.search).curvature, dense.Inverse)
+    assert isinstance(states.unpack(state.search).curvature, Inverse)
     assert_whole("ssnaq-delayed", params, state)
     retuned.undo()
     params, state = restore((params, state), (params, ssnaq().init(params)))
-    assert isinstance(states.unpack(state.search).curvature, dense.Root)
+    assert isinstance(states.unpack(state.search).curvature, Root)
     assert_whole("ssnaq-delayed", params, state)
     assert_resumes_as_it_would_have("ssnaq-delayed", ssnaq(), params, state)
 
@@ -243,7 +245,7 @@ def test_between_a_root_and_the_matrix_itself(retuned):
 )
 def test_auto_holds_at_least_what_it_did_in_format_1(size, pairs):
     kind, now = kinds.choose("auto", size, np.dtype("float32"), True, 1)
-    assert kind in (dense.Root, dense.Inverse) or now >= (pairs or np.inf)
+    assert kind in (Root, Inverse) or now >= (pairs or np.inf)
 
 
 @pytest.mark.parametrize("form", ["leaves", "orbax"])

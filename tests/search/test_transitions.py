@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 
 from nag_jax import Status
-from nag_jax._curvature.dense import Inverse
+from nag_jax._curvature.inverse import Inverse
 from nag_jax._methods.mnaq import Mnaq
 from nag_jax._methods.naq import Naq
 from nag_jax._methods.ssnaq import Ssnaq
