@@ -1,6 +1,7 @@
 """Every method that a benchmark can name, with its set-up and its colour in plots."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import optax
@@ -11,37 +12,26 @@ import nag_jax
 from examples.benchmarks import peers, runners
 from examples.benchmarks.peers import Objective
 from examples.benchmarks.runners import Runner
-from nag_jax._methods.naq import Naq
-from nag_jax._methods.ssnaq import Ssnaq
-from nag_jax._optax.adapter import transformation
 
 OURS = "ssnaq"
 
 
-def _ssnaq_with(**parts: Any) -> optax.GradientTransformation:
-    """An ablation. Parts are not public: only these benchmarks swap them."""
-    return transformation(type("Ablation", (Ssnaq,), parts)(), 0.9, "auto")
+def _ablation(name: str) -> optax.GradientTransformation:
+    # Imported late, so that the other methods run on any release of the library.
+    from examples.benchmarks import ablations
+
+    return ablations.build(name)
 
 
-def _bfgs(b: Array, h: Array, n: int) -> tuple[Array, Array]:
-    return h**0, h**0
-
-
-def _unit_steps(*arguments: Any) -> Any:
-    return Ssnaq.plan(*arguments)._replace(step_size=1.0)
-
-
-VARIANTS = {
-    OURS: nag_jax.ssnaq(),
-    "no-momentum": nag_jax.ssnaq(momentum=0.0),
-    "evaluated-lookahead": _ssnaq_with(look_ahead=Naq.look_ahead),
-    "no-self-scaling": _ssnaq_with(self_scaling=staticmethod(_bfgs)),
-    "no-damping": _ssnaq_with(powell_bound=0),
-    "unit-steps": _ssnaq_with(plan=_unit_steps),
-    "10-pairs": nag_jax.ssnaq(memory_size=10),
-    "30-pairs": nag_jax.ssnaq(memory_size=30),
-    "mnaq": nag_jax.mnaq(),
-    "naq": nag_jax.naq(),
+_ABLATIONS = ("evaluated-lookahead", "no-self-scaling", "no-damping", "unit-steps")
+VARIANTS: dict[str, Callable[[], optax.GradientTransformation]] = {
+    OURS: nag_jax.ssnaq,
+    "no-momentum": partial(nag_jax.ssnaq, momentum=0.0),
+    **{name: partial(_ablation, name) for name in _ABLATIONS},
+    "10-pairs": partial(nag_jax.ssnaq, memory_size=10),
+    "30-pairs": partial(nag_jax.ssnaq, memory_size=30),
+    "mnaq": nag_jax.mnaq,
+    "naq": nag_jax.naq,
 }
 
 
@@ -89,4 +79,4 @@ def runner(name: str, objective: Objective, like: Array) -> Runner:
     threadpoolctl.threadpool_limits(1, user_api="blas")
     if name in PEERS:
         return PEERS[name].runner(objective, like)
-    return runners.minimize_runner(nag_jax.minimize, objective, VARIANTS[name])
+    return runners.minimize_runner(nag_jax.minimize, objective, VARIANTS[name]())

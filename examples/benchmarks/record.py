@@ -1,4 +1,4 @@
-"""The raw results of `time_to_loss`, and their JSON form."""
+"""The raw results of `time_to_error`, and their JSON form."""
 
 import json
 from dataclasses import asdict, dataclass

@@ -1,14 +1,16 @@
-"""The tables and the figure of one `time_to_loss` suite."""
+"""The tables and the figure of one `time_to_error` suite."""
 
+import itertools
 import math
 from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 from matplotlib.figure import Figure
 
 from examples.benchmarks import measure
-from examples.benchmarks.measure import Curve, SpeedUp
+from examples.benchmarks.measure import SpeedUp
 from examples.benchmarks.methods import NAMES, OURS, PEERS, VARIANTS
 from examples.benchmarks.record import Record
 from examples.benchmarks.tables import markdown_table
@@ -27,9 +29,12 @@ def _group(record: Record) -> str:
     return "held out" if record.held_out else "tuning"
 
 
-def _best_peer(record: Record) -> str:
-    peers = record.peers()
-    return min(peers, key=lambda name: measure.final_loss(peers[name]))
+def _final_error(record: Record, method: str) -> float:
+    return float(measure.error_at(record.curves[method], record.budget))
+
+
+def _best_peer(record: Record, gradient_only: bool = False) -> str:
+    return min(record.peers(gradient_only), key=partial(_final_error, record))
 
 
 def _format(value: SpeedUp) -> str:
@@ -46,13 +51,10 @@ def _speed_up_row(record: Record, method: str) -> _Row:
     return [_format(value) for value in each], means
 
 
-def _loss_ratio_row(record: Record, method: str) -> _Row:
-    ours = measure.final_loss(record.curves[method])
-    theirs = [
-        min(map(measure.final_loss, record.peers(gradient_only).values()))
-        for gradient_only in (False, True)
-    ]
-    ratios = [SpeedUp(loss / ours, is_bound=False) for loss in theirs]
+def _error_ratio_row(record: Record, method: str) -> _Row:
+    ours = _final_error(record, method)
+    theirs = [_final_error(record, _best_peer(record, only)) for only in (False, True)]
+    ratios = [SpeedUp(error / ours, is_bound=False) for error in theirs]
     return [f"{theirs[0]:.2e}", f"{ours:.2e}"], ratios
 
 
@@ -83,25 +85,38 @@ def _comparison(
     return markdown_table(header, rows)
 
 
-def _final_losses(records: Records) -> str:
-    def cell(curves: list[Curve] | None) -> str:
-        if curves is None:
+def _costs(records: Records, method: str) -> str:
+    """Our own costs. With the same saved peers, these compare two versions of ours."""
+    rows = []
+    for name, record in records.items():
+        rows.append([name])
+        for target in measure.targets(list(record.peers().values()), record.budget):
+            cost = partial(measure.cost_to, record.curves[method], target)
+            cells = f"{cost('seconds'):.3g}", f"{cost('evals'):,.0f}"
+            rows[-1] += [f"{target:.2e}", *(c.replace("inf", "missed") for c in cells)]
+    columns = [
+        (f"Error at {f:.0%}", "Seconds", "Evaluations") for f in measure.FRACTIONS
+    ]
+    return markdown_table(["Problem", *itertools.chain(*columns)], rows)
+
+
+def _final_errors(records: Records) -> str:
+    def cell(record: Record, method: str) -> str:
+        if method not in record.curves:
             return "not run"
-        finals = [curve.final for curve in curves]
-        return (
-            f"{measure.final_loss(curves):.2e} ({min(finals):.1e}, {max(finals):.1e})"
-        )
+        errors = measure.errors_at(record.curves[method], record.budget)
+        return f"{measure.median(errors):.2e} ({min(errors):.1e}, {max(errors):.1e})"
 
     names = _methods(records)
     rows = [
-        [problem, f"{record.budget:g}", *(cell(record.curves.get(n)) for n in names)]
+        [problem, f"{record.budget:g}", *(cell(record, name) for name in names)]
         for problem, record in records.items()
     ]
     return markdown_table(["Problem", "Seconds", *names], rows)
 
 
-def tables(records: Records, by_final_loss: bool) -> Iterator[str]:
-    """Markdown blocks: each of our methods against the peers, then all final losses."""
+def tables(records: Records) -> Iterator[str]:
+    """Markdown blocks: each of our methods against the peers, then all final errors."""
     for method in _methods(records):
         compared = {
             name: record
@@ -110,18 +125,17 @@ def tables(records: Records, by_final_loss: bool) -> Iterator[str]:
         }
         if method in PEERS or not compared:
             continue
-        if by_final_loss:
-            yield f"## {method}: how many times lower the loss is at equal time"
-            yield "Each method's best point is evaluated again in float64."
-            columns = ["Its loss", "Our loss", "Ratio"]
-            yield _comparison(compared, method, columns, _loss_ratio_row)
-        else:
-            yield f"## {method}: how many times sooner it reaches the peers' best loss"
-            yield f'"<" marks a bound: a target not met in {measure.OVERTIME} budgets.'
-            columns = [*(f"At {f:.0%}" for f in measure.FRACTIONS), "Speed-up"]
-            yield _comparison(compared, method, columns, _speed_up_row)
-    yield "## Loss at the budget: median (lowest, highest) over the starts"
-    yield _final_losses(records)
+        yield f"## {method}: how many times sooner it reaches the peers' best error"
+        yield f'"<" marks a bound: a target not met in {measure.OVERTIME} budgets.'
+        columns = [*(f"At {f:.0%}" for f in measure.FRACTIONS), "Speed-up"]
+        yield _comparison(compared, method, columns, _speed_up_row)
+        yield f"## {method}: its median time and evaluations to each target"
+        yield _costs(compared, method)
+        yield f"## {method}: how many times lower the error is at equal time"
+        columns = ["Its error", "Our error", "Ratio"]
+        yield _comparison(compared, method, columns, _error_ratio_row)
+    yield "## Error at the budget: median (lowest, highest) over the starts"
+    yield _final_errors(records)
 
 
 def _style(method: str) -> dict:
@@ -143,12 +157,12 @@ def plot(records: Records, title: str, path: Path) -> None:
         axes = figure.add_subplot(rows, columns, index)
         seconds = np.linspace(0, record.budget, 400)
         for method, curves in record.curves.items():
-            losses = measure.loss_at(curves, seconds)
-            (lines[method],) = axes.semilogy(seconds, losses, **_style(method))
+            errors = measure.error_at(curves, seconds)
+            (lines[method],) = axes.semilogy(seconds, errors, **_style(method))
         axes.set_title(
             f"{problem}\n{record.size:,} parameters, {_group(record)}", size=10
         )
-        axes.set(xlabel="Seconds", ylabel="Best loss (median)", xlim=(0, record.budget))
+        axes.set(xlabel="Seconds", ylabel="Error (median)", xlim=(0, record.budget))
         axes.grid(alpha=0.25)
     names = _methods(records)
     handles = [lines[name] for name in names]

@@ -1,8 +1,13 @@
-"""Run a JAX peer, a SciPy method or one of ours until its time or evaluations end."""
+"""Run a JAX peer, a SciPy method or one of ours until its time or evaluations end.
+
+Errors on unseen points are never on the clock. They come afterwards, from points that
+were kept, or from an untimed second run with the same start and as many evaluations.
+"""
 
 import contextlib
 import math
 from collections.abc import Callable
+from functools import partial
 from time import perf_counter
 from typing import Any, NamedTuple, Protocol
 
@@ -12,20 +17,25 @@ import numpy as np
 import scipy.optimize
 from jax import Array
 
+from examples.benchmarks.case import VectorFn
 from examples.benchmarks.peers import Carry, Objective, Stepper
 
 UNLIMITED = 2**30
 _MAX_CHUNK = 1024
 # Halving a step this many times takes any float64 to zero, so no search is still alive.
 _STUCK_EVALS = 2200
+_SPACING = 0.01  # A peer's error is read each time its evaluations grow by this share.
+
+Readings = list[tuple[int, float]]  # Evaluations so far, and the error then.
 
 
 class Run(NamedTuple):
-    """Losses in the order found, and a way to get the best point within the budget."""
+    """Losses in the order found, and a way to read the errors along the same run."""
 
     seconds: np.ndarray
+    evals: np.ndarray
     loss: np.ndarray
-    best_params: Callable[[], Array]
+    errors: Callable[[VectorFn], Readings]
 
 
 class Runner(Protocol):
@@ -77,12 +87,20 @@ def stepper_runner(stepper: Stepper) -> Runner:
     """Compiled chunks of steps. The clock stands still for bookkeeping between them."""
     init, chunk = _compile_loop(stepper)
 
+    def replay(start: Array, evals: int, error: VectorFn) -> Readings:
+        loop, used, readings = init(start), 0, []
+        while used < evals:
+            until = min(used + 1 + int(_SPACING * used), evals)
+            loop, _, _ = chunk(loop, _MAX_CHUNK, until)
+            used = int(loop.carry.evals)
+            readings.append((used, float(error(loop.best_params))))
+        return readings
+
     def run(start: Array, *, seconds: float = math.inf, evals: int = UNLIMITED) -> Run:
         began = perf_counter()
         loop = jax.block_until_ready(init(start))
         elapsed = perf_counter() - began
-        times, losses = [np.empty(0)], [np.empty(0)]
-        best = params = np.asarray(start)
+        rows, params = [np.empty((3, 0))], np.asarray(start)
         steps, used, last_moved = 1, 0, 0
         while elapsed < 0.995 * seconds and used < evals:
             began = perf_counter()
@@ -91,11 +109,8 @@ def stepper_runner(stepper: Stepper) -> Runner:
 
             counts, values = np.asarray(log)[: int(done)].T
             stamps = np.interp(counts, [used, counts[-1]], [elapsed, elapsed + took])
-            times.append(stamps[counts <= evals])
-            losses.append(values[counts <= evals])
+            rows.append(np.stack([stamps, counts, values])[:, counts <= evals])
             elapsed, used = elapsed + took, int(counts[-1])
-            if elapsed <= seconds:
-                best = np.array(loop.best_params)
 
             previous, params = params, np.array(loop.carry.params)
             if not np.array_equal(previous, params):
@@ -105,7 +120,7 @@ def stepper_runner(stepper: Stepper) -> Runner:
             # Chunks shrink towards the end, so that the last one ends near the budget.
             aim = min(seconds / 10, max(seconds - elapsed, 0) / 2)
             steps = int(np.clip(aim * len(counts) / took, 1, _MAX_CHUNK))
-        return Run(np.hstack(times), np.hstack(losses), lambda: jnp.asarray(best))
+        return Run(*np.hstack(rows), partial(replay, start, used))
 
     return run
 
@@ -114,44 +129,76 @@ class _BudgetSpent(Exception):
     pass
 
 
+class HostLog:
+    """The clock and the record of a method whose loop runs in Python."""
+
+    def __init__(self, seconds: float, evals: int) -> None:
+        self._max_seconds, self._max_evals = seconds, evals
+        self._times: list[float] = []
+        self._losses: list[float] = []
+        self._lowest = math.inf
+        self._kept: list[tuple[int, np.ndarray]] = []
+        self._next_reading = 0.0
+        self._began = perf_counter()
+
+    def note(self, point: np.ndarray, loss: float) -> None:
+        """Count one evaluation, or end the run if the budget is spent."""
+        elapsed = perf_counter() - self._began
+        if elapsed > self._max_seconds or len(self._losses) == self._max_evals:
+            raise _BudgetSpent
+        self._times.append(elapsed)
+        self._losses.append(loss)
+        if loss < self._lowest:
+            self._lowest, count = loss, len(self._losses)
+            if count >= self._next_reading:
+                self._next_reading = count * (1 + _SPACING)
+                self._kept.append((count, point))
+            else:
+                self._kept[-1] = (count, point)
+
+    def follow(self, solve: Callable[[], Any]) -> Run:
+        """The record of `solve`, which calls `note`."""
+        with contextlib.suppress(_BudgetSpent), np.errstate(all="ignore"):
+            solve()
+        return Run(
+            np.array(self._times),
+            np.arange(len(self._times)) + 1,
+            np.array(self._losses),
+            lambda error: [(count, float(error(x))) for count, x in self._kept],
+        )
+
+
 def scipy_runner(objective: Objective, method: str, **options: float) -> Runner:
     """SciPy with a jitted gradient. Every evaluation counts, accepted or not."""
     value_and_grad = jax.jit(jax.value_and_grad(objective.loss))
+    options = {"gtol": 0, "maxiter": UNLIMITED, **options}
 
     def run(start: Array, *, seconds: float = math.inf, evals: int = UNLIMITED) -> Run:
-        times, losses = [], []
-        best_loss, best = math.inf, np.asarray(start)
-
         def evaluate(point: np.ndarray) -> tuple[float, np.ndarray]:
-            nonlocal best_loss, best
             point = point.astype(start.dtype)
             value, grad = value_and_grad(point)
             value, grad = float(value), np.asarray(grad).astype(float)
-            elapsed = perf_counter() - began
-            if elapsed > seconds or len(losses) == evals:
-                raise _BudgetSpent
-            times.append(elapsed)
-            losses.append(value)
-            if value < best_loss:
-                best_loss, best = value, point
+            log.note(point, value)
             return value, grad
 
-        with contextlib.suppress(_BudgetSpent), np.errstate(all="ignore"):
-            began = perf_counter()
-            scipy.optimize.minimize(
-                evaluate,
-                np.asarray(start).astype(float),
-                jac=True,
-                method=method,
-                options={"gtol": 0, "maxiter": UNLIMITED, **options},
+        first, log = np.asarray(start).astype(float), HostLog(seconds, evals)
+        return log.follow(
+            lambda: scipy.optimize.minimize(
+                evaluate, first, jac=True, method=method, options=options
             )
-        return Run(np.array(times), np.array(losses), lambda: jnp.asarray(best))
+        )
 
     return run
 
 
 def minimize_runner(minimize: Callable, objective: Objective, optimizer: Any) -> Runner:
     """Ours, through the public driver, all of whose overhead is on the clock."""
+
+    solve = partial(minimize, objective.loss, optimizer=optimizer, progress=False)
+
+    def replay(start: Array, evals: int, error: VectorFn) -> Readings:
+        history = solve(start, max_evals=evals, monitor=error).history
+        return list(zip(history.evals.tolist(), history.monitor.tolist(), strict=True))
 
     def timed(start: Array, evals: int, seconds: float = math.inf) -> tuple[Any, dict]:
         clock = {}  # Evaluations so far: seconds so far.
@@ -162,14 +209,7 @@ def minimize_runner(minimize: Callable, objective: Objective, optimizer: Any) ->
             return clock[count] >= seconds
 
         began = perf_counter()
-        result = minimize(
-            objective.loss,
-            start,
-            optimizer,
-            max_evals=evals,
-            progress=False,
-            callback=callback,
-        )
+        result = solve(start, max_evals=evals, callback=callback)
         count = int(result.n_evals)
         clock[count] = perf_counter() - began
         return result, clock
@@ -183,13 +223,7 @@ def minimize_runner(minimize: Callable, objective: Objective, optimizer: Any) ->
         readings = np.maximum.accumulate(readings)
         logged = np.append(result.history.evals, counts[-1])
         losses = np.append(result.history.loss, result.value)
-
-        def best_params() -> Array:
-            if readings[-1] <= seconds:
-                return result.params
-            # The run ended with a chunk, past the budget: replay the part within it.
-            return timed(start, int(np.interp(seconds, readings, counts)))[0].params
-
-        return Run(np.interp(logged, counts, readings), losses, best_params)
+        times = np.interp(logged, counts, readings)
+        return Run(times, logged, losses, partial(replay, start, int(result.n_evals)))
 
     return run

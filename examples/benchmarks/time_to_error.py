@@ -1,8 +1,9 @@
-"""Measure how soon each method reaches a given training loss.
+"""Measure how soon each method reaches a given error on unseen points.
 
-    python -m examples.benchmarks.time_to_loss --suite dense
+    python -m examples.benchmarks.time_to_error --suite dense
 
-Run it on an otherwise idle machine. Compilation is never timed.
+The targets are the best peer's median errors at a quarter, half and all of the budget.
+Run it on an otherwise idle machine. Neither compilation nor the errors are timed.
 """
 
 import argparse
@@ -12,7 +13,6 @@ from pathlib import Path
 from typing import NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from examples.benchmarks import measure, methods, problems, record, report
@@ -24,6 +24,7 @@ from examples.benchmarks.runners import Runner
 
 # Above this size a budget holds only a few Jacobians, if any.
 _MAX_JACOBIAN_SIZE = 1000
+_WARM_UP_EVALS = 12  # Past the first chunk of `minimize`, after which more compiles.
 
 
 class Suite(NamedTuple):
@@ -48,23 +49,13 @@ def _applies(method: str, problem: Problem, size: int) -> bool:
     return True
 
 
-def _loss_in_float64(problem: Problem, params: jax.Array) -> float:
-    # The lowest of many float32 losses is partly luck in the rounding.
-    with jax.enable_x64(True):
-        return float(problems.build(problem.name).loss(jnp.asarray(params, "float64")))
-
-
-def _curve(
-    run: Runner, problem: Problem, seed: int, budget: float, seconds: float
-) -> Curve:
+def _curve(run: Runner, problem: Problem, seed: int, seconds: float) -> Curve:
     start = jax.block_until_ready(problem.init(seed))
     result = run(start, seconds=seconds)
-    start_loss = float(problem.loss(start))
-    times, losses = measure.best_so_far(start_loss, result.seconds, result.loss)
-    curve = Curve(times, losses, final=np.nan)
-    if start.dtype == np.float64:
-        return curve._replace(final=float(measure.loss_at([curve], budget)))
-    return curve._replace(final=_loss_in_float64(problem, result.best_params()))
+    readings = [(0, float(problem.error(start))), *result.errors(problem.error)]
+    evals, errors = map(list, zip(*readings, strict=True))
+    times = np.interp(evals, np.append(0, result.evals), np.append(0, result.seconds))
+    return Curve(times.tolist(), evals, np.fmin(errors, np.inf).tolist())  # No NaN.
 
 
 def _run_problem(
@@ -82,29 +73,29 @@ def _run_problem(
         if _applies(method, problem, like.size)
     }
     for run in runners.values():
-        run(like, evals=3)
+        run(like, evals=_WARM_UP_EVALS)
 
     # Methods take turns, so that a slow spell of the machine falls on all of them.
     curves = {method: [] for method in runners}
     for seed in seeds:
         for method, run in runners.items():
-            curves[method].append(_curve(run, problem, seed, budget, budget))
+            curves[method].append(_curve(run, problem, seed, budget))
     kept = saved.curves if saved else {}
     result = Record(like.size, problem.held_out, budget, kept | curves)
 
     peers = list(result.peers().values())
-    if peers and SUITES[options.suite].float64:
+    if peers:
         hardest, longer = measure.targets(peers, budget)[-1], measure.OVERTIME * budget
         for method, run in runners.items():
             if method not in PEERS and np.isinf(
-                measure.time_to(curves[method], hardest)
+                measure.cost_to(curves[method], hardest)
             ):
-                again = [_curve(run, problem, seed, budget, longer) for seed in seeds]
+                again = [_curve(run, problem, seed, longer) for seed in seeds]
                 result.curves[method] = again
     return result
 
 
-def _parse() -> argparse.Namespace:
+def _parse(arguments: Sequence[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
     add("--suite", choices=SUITES, default="dense")
@@ -119,14 +110,14 @@ def _parse() -> argparse.Namespace:
         help="take methods not named from the saved JSON; for tuning only, since "
         "times from different runs are not comparable enough to publish",
     )
-    options = parser.parse_args()
+    options = parser.parse_args(arguments)
     if options.starts < 1 or options.budget_scale <= 0:
         parser.error("--starts and --budget-scale must be positive")
     return options
 
 
-def main() -> None:
-    options = _parse()
+def main(arguments: Sequence[str] | None = None) -> None:
+    options = _parse(arguments)
     suite, path = SUITES[options.suite], options.out / f"{options.suite}.json"
     jax.config.update("jax_enable_x64", suite.float64)
     chosen = suite.methods if options.methods is None else options.methods
@@ -138,8 +129,8 @@ def main() -> None:
         records[name] = _run_problem(name, chosen, saved.get(name), options)
         record.save(path, saved | records)
 
-    print(*report.tables(records, by_final_loss=not suite.float64), sep="\n\n")
-    title = f"Training loss against wall time: {options.suite} suite"
+    print(*report.tables(records), sep="\n\n")
+    title = f"Error on unseen points against wall time: {options.suite} suite"
     report.plot(records, title, path.with_suffix(".png"))
 
 

@@ -1,0 +1,160 @@
+"""Physics-informed networks, each with an independent solution to measure it against.
+
+Space and time are both mapped to [-1, 1].
+"""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from types import ModuleType
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from scipy.integrate import solve_ivp
+from scipy.special import roots_hermite
+
+from examples.benchmarks.case import VectorFn
+from examples.benchmarks.fitting import Fit, Truth, least_squares, points
+
+VISCOSITY = 0.05
+DIFFUSIVITY = 0.1
+
+
+def _edge(count: int, axis: int, side: float) -> np.ndarray:
+    """Points on the edge of [-1, 1]^2 where coordinate `axis` equals `side`."""
+    return np.insert(points(count, 1), axis, side, axis=1)
+
+
+def _slope(u: VectorFn, x: Array, axis: int = 0) -> tuple[Array, Array]:
+    """u and its derivative along one input; forward mode treats all rows at once."""
+    return jax.jvp(u, (x,), (jnp.zeros_like(x).at[:, axis].set(1),))
+
+
+def _curvature(u: VectorFn, x: Array, axis: int = 0) -> tuple[Array, Array, Array]:
+    """u and its first two derivatives along one input."""
+    (value, first), (_, second) = _slope(partial(_slope, u, axis=axis), x, axis)
+    return value, first, second
+
+
+def _integrated(flow: Callable, start: Sequence[float], duration: float) -> Truth:
+    """The solution of state' = flow(*state), to about 12 digits, with a row a time."""
+    solution = solve_ivp(
+        lambda _, state: flow(*state),
+        (0, duration),
+        start,
+        "DOP853",
+        dense_output=True,
+        rtol=1e-13,
+        atol=1e-14,
+    )
+    return lambda t: solution.sol((t + 1) * duration / 2).T
+
+
+def _second_order_ode(
+    force: Callable[[Array, Array, ModuleType], Array],
+    duration: float,
+    count: int,
+    sizes: Sequence[int],
+) -> Fit:
+    """u'' = force(u, u') with u(0) = 1 and u'(0) = 0.
+
+    `force` also takes NumPy or jax.numpy, so that the solution is always in float64.
+    """
+    t, rate = jnp.asarray(points(count, 1)), 2 / duration
+    solution = _integrated(lambda u, v: [v, force(u, v, np)], [1, 0], duration)
+
+    def task(network: VectorFn) -> list[Array]:
+        u, first, second = _curvature(network, t)
+        velocity = rate * first
+        return [rate**2 * second - force(u, velocity, jnp), u[0] - 1, velocity[0]]
+
+    return least_squares(task, lambda t: solution(t)[:, 0], sizes)
+
+
+def oscillator() -> Fit:
+    return _second_order_ode(lambda u, v, _: -u - 0.2 * v, 15, 320, (1, 16, 16, 1))
+
+
+def pendulum() -> Fit:
+    sizes = (1, 160, 160, 160, 1)
+    return _second_order_ode(lambda u, v, xp: -xp.sin(u) - 0.1 * v, 12, 64, sizes)
+
+
+def lotka_volterra() -> Fit:
+    """u' = u(1 - v) and v' = v(u - 1) from (2, 1), for times up to 6."""
+    t = jnp.asarray(points(256, 1))
+
+    def flow(u: Array, v: Array) -> list[Array]:
+        return [u * (1 - v), v * (u - 1)]
+
+    def task(network: VectorFn) -> list[Array]:
+        state, slope = _slope(network, t)
+        u, v = state.T
+        return [slope / 3 - jnp.stack(flow(u, v), axis=1), u[0] - 2, v[0] - 1]
+
+    return least_squares(task, _integrated(flow, [2, 1], 6), (1, 20, 20, 2))
+
+
+def poisson() -> Fit:
+    """Laplacian(u) = -2 pi^2 sin(pi x) sin(pi y), with u = 0 on the square's edges."""
+
+    def solution(x: np.ndarray, y: np.ndarray) -> np.ndarray:
+        return np.sin(np.pi * x) * np.sin(np.pi * y)
+
+    inside = jnp.asarray(points(200, 2))
+    edges = np.vstack([_edge(16, axis, side) for axis in (0, 1) for side in (-1, 1)])
+    source = jnp.prod(jnp.sin(jnp.pi * inside), axis=1, keepdims=True)
+
+    def task(u: VectorFn) -> list[Array]:
+        laplacian = _curvature(u, inside, 0)[2] + _curvature(u, inside, 1)[2]
+        return [laplacian / (2 * np.pi**2) + source, u(jnp.asarray(edges))]
+
+    return least_squares(task, solution, (2, 12, 12, 1))
+
+
+def burgers_solution(x: np.ndarray, t: np.ndarray) -> np.ndarray:
+    """The Cole-Hopf formula, by Gauss-Hermite quadrature."""
+    nodes, weights = roots_hermite(200)
+    angle = np.pi * (x[:, None] - np.sqrt(2 * VISCOSITY * (t[:, None] + 1)) * nodes)
+    kernel = weights * np.exp(-np.cos(angle) / (2 * np.pi * VISCOSITY))
+    return -np.sum(np.sin(angle) * kernel, axis=1) / np.sum(kernel, axis=1)
+
+
+def burgers() -> Fit:
+    """u_t + u u_x = 0.05 u_xx for t up to 1, from -sin(pi x), with u = 0 at x = +-1."""
+    inside = jnp.asarray(points(320, 2))
+    edges = jnp.asarray(
+        np.vstack([_edge(32, 1, -1), _edge(32, 0, -1), _edge(32, 0, 1)])
+    )
+    known = -jnp.sin(jnp.pi * edges[:, :1])
+
+    def task(network: VectorFn) -> list[Array]:
+        u, u_x, u_xx = _curvature(network, inside, 0)
+        u_t = 2 * _slope(network, inside, 1)[1]
+        return [u_t + u * u_x - VISCOSITY * u_xx, network(edges) - known]
+
+    return least_squares(task, burgers_solution, (2, 32, 32, 32, 1))
+
+
+def inverse_heat() -> Fit:
+    """Find u and k in u_t = k u_xx, for t up to 1, from 200 readings with 1% noise.
+
+    k is the last parameter. It starts at 5 times its true value, `DIFFUSIVITY`.
+    """
+
+    def solution(x: np.ndarray, t: np.ndarray) -> np.ndarray:
+        decay = np.exp(-DIFFUSIVITY * np.pi**2 * (t + 1) / 2)
+        return decay * np.sin(np.pi * x) + decay**4 * np.sin(2 * np.pi * x) / 2
+
+    rng = np.random.default_rng(3)
+    sensors = rng.uniform(-1, 1, (200, 2))
+    readings = solution(*sensors.T)
+    readings += 0.01 * readings.std() * rng.normal(size=readings.size)
+    inside = jnp.asarray(points(400, 2))
+
+    def task(u: VectorFn, diffusivity: Array) -> list[Array]:
+        u_t, u_xx = 2 * _slope(u, inside, 1)[1], _curvature(u, inside, 0)[2]
+        return [u_t - diffusivity * u_xx, u(jnp.asarray(sensors))[:, 0] - readings]
+
+    return least_squares(task, solution, (2, 20, 20, 1), [5 * DIFFUSIVITY])
