@@ -7,6 +7,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from examples.benchmarks.terms import Terms
+
 VectorFn = Callable[[jax.Array], jax.Array]
 
 
@@ -19,6 +21,13 @@ class Case:
     residuals: VectorFn
     start: np.ndarray
     solved: Callable[[float], bool]
+
+    @property
+    def terms(self) -> Terms:
+        """All the residuals as one sample."""
+        return Terms(
+            {"all": lambda x, _: self.residuals(x)}, {"all": jnp.zeros((1, 1))}
+        )
 
 
 def sum_of_squares(residuals: VectorFn) -> VectorFn:

@@ -16,11 +16,12 @@ from jax.flatten_util import ravel_pytree
 from scipy.stats import qmc
 
 from examples.benchmarks.case import VectorFn, sum_of_squares
+from examples.benchmarks.terms import Terms
 from examples.networks import apply_mlp, init_mlp
 
-# A task maps a network and any fitted constants to groups of errors. Its loss is the
-# sum of their mean squares.
-Task = Callable[..., Sequence[Array]]
+# A function of the network, one sample and any fitted constants, and a row for each
+# sample. It adds the mean over the samples of its squared norm to the loss.
+Term = tuple[Callable[..., Array], np.ndarray]
 Truth = Callable[..., np.ndarray]  # The right outputs, from an array for each input.
 
 _UNSEEN_POINTS = 1000
@@ -28,12 +29,16 @@ _UNSEEN_POINTS = 1000
 
 @dataclass(frozen=True)
 class Fit:
-    """A loss with its starts. Where `residuals` exist, it is their sum of squares."""
+    """A loss with its starts. Where it has `terms`, it is their sum of squares."""
 
     init: Callable[[int], Array]
     loss: VectorFn
     error: VectorFn  # On points that the loss does not see.
-    residuals: VectorFn | None = None
+    terms: Terms | None = None
+
+    @property
+    def residuals(self) -> VectorFn | None:
+        return self.terms and self.terms.residuals
 
 
 def points(count: int, dimensions: int) -> np.ndarray:
@@ -55,7 +60,7 @@ def flat_mlp(
 
 
 def least_squares(
-    task: Task,
+    named: dict[str, Term],
     truth: Truth,
     sizes: Sequence[int],
     constants: Sequence[float] = (),
@@ -70,9 +75,17 @@ def least_squares(
     unseen = np.random.default_rng(1).uniform(-1, 1, (_UNSEEN_POINTS, sizes[0]))
     right = truth(*unseen.T).reshape(_UNSEEN_POINTS, -1)
 
-    def residuals(params: Array) -> Array:
-        groups = task(partial(apply, params[:n_weights]), *params[n_weights:])
-        return jnp.concatenate([group.ravel() / group.size**0.5 for group in groups])
+    def of_params(residual: Callable[..., Array], count: int) -> Callable:
+        def fun(params: Array, sample: Array) -> Array:
+            u = partial(apply, params[:n_weights])
+            return residual(u, sample, *params[n_weights:]) / count**0.5
+
+        return fun
+
+    terms = Terms(
+        {name: of_params(each, len(rows)) for name, (each, rows) in named.items()},
+        {name: jnp.asarray(rows) for name, (_, rows) in named.items()},
+    )
 
     def error(params: Array) -> Array:
         misfit = apply(params[:n_weights], unseen) - right
@@ -80,10 +93,20 @@ def least_squares(
 
     return Fit(
         lambda seed: jnp.append(init(seed), jnp.array(constants)),
-        sum_of_squares(residuals),
+        sum_of_squares(terms.residuals),
         jax.jit(error),
-        residuals,
+        terms,
     )
+
+
+def matching(inputs: np.ndarray, values: np.ndarray, weight: float = 1.0) -> Term:
+    """The network's misfit to `values`. A sample holds the inputs, then the values."""
+    size = inputs.shape[1]
+
+    def misfit(u: VectorFn, sample: Array, *_: Array) -> Array:
+        return weight**0.5 * (u(sample[:size]) - sample[size:])
+
+    return misfit, np.column_stack([inputs, values])
 
 
 def regression(
@@ -96,8 +119,6 @@ def regression(
 ) -> Fit:
     """Fit `truth` at `inputs`, where Gaussian noise of deviation `noise` is added."""
     scatter = noise * np.random.default_rng(2).normal(size=len(inputs))
-    x, y = jnp.asarray(inputs), jnp.asarray(truth(*inputs.T) + scatter)
-    sizes = (x.shape[1], *hidden, 1)
-    return least_squares(
-        lambda u: [weight**0.5 * (u(x)[:, 0] - y)], truth, sizes, **network
-    )
+    term = matching(inputs, truth(*inputs.T) + scatter, weight)
+    sizes = (inputs.shape[1], *hidden, 1)
+    return least_squares({"data": term}, truth, sizes, **network)

@@ -1,5 +1,6 @@
 """Every method that a benchmark can name, with its set-up and its colour in plots."""
 
+import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
@@ -9,7 +10,7 @@ import threadpoolctl
 from jax import Array
 
 import nag_jax
-from examples.benchmarks import peers, runners
+from examples.benchmarks import gauss_newton, peers, runners
 from examples.benchmarks.peers import Objective
 from examples.benchmarks.runners import Runner
 
@@ -39,6 +40,9 @@ class Peer(NamedTuple):
     runner: Callable[[Objective, Array], Runner]
     colour: str
     needs_jacobian: bool = False
+    max_size: float = math.inf  # Above it a budget holds only a few steps, if any.
+    needs_float64: bool = False
+    optional_module: str | None = None  # Installed only with Python 3.12 or later.
 
 
 def _jax(stepper: Callable[..., peers.Stepper], **options: Any) -> Callable:
@@ -55,13 +59,29 @@ def _scipy_lbfgsb(pairs: int) -> Callable:
     return _scipy("L-BFGS-B", maxcor=pairs, ftol=0, maxfun=runners.UNLIMITED)
 
 
+def _scipy_least_squares(colour: str, **options: str) -> Peer:
+    return Peer(partial(gauss_newton.scipy_least_squares, **options), colour, True)
+
+
+def _randngd(colour: str, **options: bool) -> Peer:
+    runner = _jax(gauss_newton.randngd, **options)
+    return Peer(runner, colour, True, needs_float64=True, optional_module="randngd")
+
+
 PEERS = {
     "ssbroyden": Peer(_jax(peers.ssbroyden), "#d62728"),
     "ssbroyden-keep": Peer(_jax(peers.ssbroyden, first_trial="keep"), "#ff9896"),
     "optimistix-bfgs": Peer(_jax(peers.optimistix_bfgs), "#ff7f0e"),
     "optimistix-lbfgs": Peer(_jax(peers.optimistix_lbfgs), "#bcbd22"),
-    "optimistix-lm": Peer(_jax(peers.optimistix_lm), "#8c564b", True),
-    "optimistix-lm-qr": Peer(_jax(peers.optimistix_lm, qr=True), "#c49c94", True),
+    "optimistix-lm": Peer(_jax(peers.optimistix_lm), "#8c564b", True, 1000),
+    "optimistix-lm-qr": Peer(_jax(peers.optimistix_lm, qr=True), "#c49c94", True, 1000),
+    "nlls-gram": Peer(
+        _jax(gauss_newton.nlls_gram), "#e377c2", True, optional_module="nlls_gram"
+    ),
+    "randngd": _randngd("#393b79"),
+    "randngd-nystrom": _randngd("#6b6ecf", sketched=True),
+    "scipy-trf": _scipy_least_squares("#8c6d31", tr_solver="exact"),
+    "scipy-trf-lsmr": _scipy_least_squares("#e7ba52", tr_solver="lsmr"),
     "optax-lbfgs": Peer(_jax(peers.optax_lbfgs), "#1f77b4"),
     "optax-lbfgs-50": Peer(_jax(peers.optax_lbfgs, pairs=50), "#17becf"),
     "scipy-bfgs": Peer(_scipy("BFGS"), "#9467bd"),

@@ -16,6 +16,7 @@ import optimistix
 from jax import Array
 
 from examples.benchmarks.case import VectorFn
+from examples.benchmarks.terms import Terms
 
 
 class Objective(Protocol):
@@ -26,6 +27,9 @@ class Objective(Protocol):
 
     @property
     def residuals(self) -> VectorFn | None: ...
+
+    @property
+    def terms(self) -> Terms | None: ...
 
 
 class Carry(NamedTuple):
@@ -74,7 +78,7 @@ def _optimistix(
     return Stepper(init, step)
 
 
-def _minimiser(solver: Any, objective: Objective, like: Array) -> Stepper:
+def minimiser(solver: Any, objective: Objective, like: Array) -> Stepper:
     return _optimistix(solver, objective.loss, like, lambda info: info.f)
 
 
@@ -89,16 +93,16 @@ def ssbroyden(objective: Objective, like: Array, first_trial: str = "one") -> St
     from ssbroyden_optimistix import SSBroyden, Zoom
 
     search = Zoom(initial_guess_strategy=first_trial)
-    return _minimiser(SSBroyden(rtol=0, atol=0, search=search), objective, like)
+    return minimiser(SSBroyden(rtol=0, atol=0, search=search), objective, like)
 
 
 def optimistix_bfgs(objective: Objective, like: Array) -> Stepper:
-    return _minimiser(optimistix.BFGS(rtol=0, atol=0), objective, like)
+    return minimiser(optimistix.BFGS(rtol=0, atol=0), objective, like)
 
 
 def optimistix_lbfgs(objective: Objective, like: Array, pairs: int = 10) -> Stepper:
     solver = optimistix.LBFGS(rtol=0, atol=0, history_length=pairs)
-    return _minimiser(solver, objective, like)
+    return minimiser(solver, objective, like)
 
 
 def optimistix_lm(objective: Objective, like: Array, qr: bool = False) -> Stepper:

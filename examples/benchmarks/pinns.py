@@ -15,10 +15,11 @@ from scipy.integrate import solve_ivp
 from scipy.special import roots_hermite
 
 from examples.benchmarks.case import VectorFn
-from examples.benchmarks.fitting import Fit, Truth, least_squares, points
+from examples.benchmarks.fitting import Fit, Truth, least_squares, matching, points
 
 VISCOSITY = 0.05
 DIFFUSIVITY = 0.1
+_TIME_ZERO = np.array([[-1.0]])
 
 
 def _edge(count: int, axis: int, side: float) -> np.ndarray:
@@ -27,8 +28,8 @@ def _edge(count: int, axis: int, side: float) -> np.ndarray:
 
 
 def _slope(u: VectorFn, x: Array, axis: int = 0) -> tuple[Array, Array]:
-    """u and its derivative along one input; forward mode treats all rows at once."""
-    return jax.jvp(u, (x,), (jnp.zeros_like(x).at[:, axis].set(1),))
+    """u and its derivative along one input."""
+    return jax.jvp(u, (x,), (jnp.zeros_like(x).at[axis].set(1),))
 
 
 def _curvature(u: VectorFn, x: Array, axis: int = 0) -> tuple[Array, Array, Array]:
@@ -61,15 +62,19 @@ def _second_order_ode(
 
     `force` also takes NumPy or jax.numpy, so that the solution is always in float64.
     """
-    t, rate = jnp.asarray(points(count, 1)), 2 / duration
+    rate = 2 / duration
     solution = _integrated(lambda u, v: [v, force(u, v, np)], [1, 0], duration)
 
-    def task(network: VectorFn) -> list[Array]:
+    def equation(network: VectorFn, t: Array) -> Array:
         u, first, second = _curvature(network, t)
-        velocity = rate * first
-        return [rate**2 * second - force(u, velocity, jnp), u[0] - 1, velocity[0]]
+        return rate**2 * second - force(u, rate * first, jnp)
 
-    return least_squares(task, lambda t: solution(t)[:, 0], sizes)
+    def start(network: VectorFn, t: Array) -> Array:
+        u, first = _slope(network, t)
+        return jnp.concatenate([u - 1, rate * first])
+
+    terms = {"equation": (equation, points(count, 1)), "start": (start, _TIME_ZERO)}
+    return least_squares(terms, lambda t: solution(t)[:, 0], sizes)
 
 
 def oscillator() -> Fit:
@@ -83,17 +88,19 @@ def pendulum() -> Fit:
 
 def lotka_volterra() -> Fit:
     """u' = u(1 - v) and v' = v(u - 1) from (2, 1), for times up to 6."""
-    t = jnp.asarray(points(256, 1))
 
     def flow(u: Array, v: Array) -> list[Array]:
         return [u * (1 - v), v * (u - 1)]
 
-    def task(network: VectorFn) -> list[Array]:
+    def equation(network: VectorFn, t: Array) -> Array:
         state, slope = _slope(network, t)
-        u, v = state.T
-        return [slope / 3 - jnp.stack(flow(u, v), axis=1), u[0] - 2, v[0] - 1]
+        return (slope / 3 - jnp.stack(flow(*state))) / 2**0.5  # The mean of the two.
 
-    return least_squares(task, _integrated(flow, [2, 1], 6), (1, 20, 20, 2))
+    terms = {
+        "equation": (equation, points(256, 1)),
+        "start": matching(_TIME_ZERO, np.array([[2, 1]])),
+    }
+    return least_squares(terms, _integrated(flow, [2, 1], 6), (1, 20, 20, 2))
 
 
 def poisson() -> Fit:
@@ -102,15 +109,18 @@ def poisson() -> Fit:
     def solution(x: np.ndarray, y: np.ndarray) -> np.ndarray:
         return np.sin(np.pi * x) * np.sin(np.pi * y)
 
-    inside = jnp.asarray(points(200, 2))
+    def equation(u: VectorFn, sample: Array) -> Array:
+        x, source = sample[:2], sample[2]
+        laplacian = _curvature(u, x, 0)[2] + _curvature(u, x, 1)[2]
+        return laplacian / (2 * np.pi**2) + source
+
+    inside = points(200, 2)
     edges = np.vstack([_edge(16, axis, side) for axis in (0, 1) for side in (-1, 1)])
-    source = jnp.prod(jnp.sin(jnp.pi * inside), axis=1, keepdims=True)
-
-    def task(u: VectorFn) -> list[Array]:
-        laplacian = _curvature(u, inside, 0)[2] + _curvature(u, inside, 1)[2]
-        return [laplacian / (2 * np.pi**2) + source, u(jnp.asarray(edges))]
-
-    return least_squares(task, solution, (2, 12, 12, 1))
+    terms = {
+        "equation": (equation, np.column_stack([inside, solution(*inside.T)])),
+        "boundary": matching(edges, np.zeros(len(edges))),
+    }
+    return least_squares(terms, solution, (2, 12, 12, 1))
 
 
 def burgers_solution(x: np.ndarray, t: np.ndarray) -> np.ndarray:
@@ -123,18 +133,18 @@ def burgers_solution(x: np.ndarray, t: np.ndarray) -> np.ndarray:
 
 def burgers() -> Fit:
     """u_t + u u_x = 0.05 u_xx for t up to 1, from -sin(pi x), with u = 0 at x = +-1."""
-    inside = jnp.asarray(points(320, 2))
-    edges = jnp.asarray(
-        np.vstack([_edge(32, 1, -1), _edge(32, 0, -1), _edge(32, 0, 1)])
-    )
-    known = -jnp.sin(jnp.pi * edges[:, :1])
 
-    def task(network: VectorFn) -> list[Array]:
-        u, u_x, u_xx = _curvature(network, inside, 0)
-        u_t = 2 * _slope(network, inside, 1)[1]
-        return [u_t + u * u_x - VISCOSITY * u_xx, network(edges) - known]
+    def equation(network: VectorFn, x: Array) -> Array:
+        u, u_x, u_xx = _curvature(network, x, 0)
+        u_t = 2 * _slope(network, x, 1)[1]
+        return u_t + u * u_x - VISCOSITY * u_xx
 
-    return least_squares(task, burgers_solution, (2, 32, 32, 32, 1))
+    edges = np.vstack([_edge(32, 1, -1), _edge(32, 0, -1), _edge(32, 0, 1)])
+    terms = {
+        "equation": (equation, points(320, 2)),
+        "boundary": matching(edges, -np.sin(np.pi * edges[:, 0])),
+    }
+    return least_squares(terms, burgers_solution, (2, 32, 32, 32, 1))
 
 
 def inverse_heat() -> Fit:
@@ -151,10 +161,12 @@ def inverse_heat() -> Fit:
     sensors = rng.uniform(-1, 1, (200, 2))
     readings = solution(*sensors.T)
     readings += 0.01 * readings.std() * rng.normal(size=readings.size)
-    inside = jnp.asarray(points(400, 2))
 
-    def task(u: VectorFn, diffusivity: Array) -> list[Array]:
-        u_t, u_xx = 2 * _slope(u, inside, 1)[1], _curvature(u, inside, 0)[2]
-        return [u_t - diffusivity * u_xx, u(jnp.asarray(sensors))[:, 0] - readings]
+    def equation(u: VectorFn, x: Array, diffusivity: Array) -> Array:
+        return 2 * _slope(u, x, 1)[1] - diffusivity * _curvature(u, x, 0)[2]
 
-    return least_squares(task, solution, (2, 20, 20, 1), [5 * DIFFUSIVITY])
+    terms = {
+        "equation": (equation, points(400, 2)),
+        "data": matching(sensors, readings),
+    }
+    return least_squares(terms, solution, (2, 20, 20, 1), [5 * DIFFUSIVITY])

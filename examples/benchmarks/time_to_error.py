@@ -7,6 +7,7 @@ Run it on an otherwise idle machine. Neither compilation nor the errors are time
 """
 
 import argparse
+import importlib.util
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -22,8 +23,6 @@ from examples.benchmarks.problems import Problem
 from examples.benchmarks.record import Record
 from examples.benchmarks.runners import Runner
 
-# Above this size a budget holds only a few Jacobians, if any.
-_MAX_JACOBIAN_SIZE = 1000
 _WARM_UP_EVALS = 12  # Past the first chunk of `minimize`, after which more compiles.
 
 
@@ -34,7 +33,15 @@ class Suite(NamedTuple):
 
 
 _SHARED = (OURS, "optimistix-lbfgs", "optax-lbfgs", "scipy-lbfgsb", "adam")
-_DENSE = (*_SHARED, "ssbroyden", "optimistix-bfgs", "optimistix-lm", "scipy-bfgs")
+_GAUSS_NEWTON = (
+    "optimistix-lm",
+    "nlls-gram",
+    "randngd",
+    "randngd-nystrom",
+    "scipy-trf",
+    "scipy-trf-lsmr",
+)
+_DENSE = (*_SHARED, "ssbroyden", "optimistix-bfgs", "scipy-bfgs", *_GAUSS_NEWTON)
 _LIMITED = (*_SHARED, "optax-lbfgs-50", "scipy-lbfgsb-50")
 SUITES = {
     "dense": Suite(problems.DENSE, _DENSE, float64=True),
@@ -43,10 +50,20 @@ SUITES = {
 }
 
 
-def _applies(method: str, problem: Problem, size: int) -> bool:
-    if method in PEERS and PEERS[method].needs_jacobian:
-        return problem.residuals is not None and size <= _MAX_JACOBIAN_SIZE
-    return True
+def _applies(method: str, problem: Problem, like: jax.Array) -> bool:
+    if method not in PEERS:
+        return True
+    peer = PEERS[method]
+    return (
+        like.size <= peer.max_size
+        and (problem.terms is not None or not peer.needs_jacobian)
+        and (like.dtype == np.float64 or not peer.needs_float64)
+    )
+
+
+def _is_missing(method: str) -> bool:
+    module = method in PEERS and PEERS[method].optional_module
+    return bool(module) and importlib.util.find_spec(module) is None
 
 
 def _curve(run: Runner, problem: Problem, seed: int, seconds: float) -> Curve:
@@ -70,7 +87,7 @@ def _run_problem(
     runners = {
         method: methods.runner(method, problem, like)
         for method in chosen
-        if _applies(method, problem, like.size)
+        if _applies(method, problem, like)
     }
     for run in runners.values():
         run(like, evals=_WARM_UP_EVALS)
@@ -121,6 +138,9 @@ def main(arguments: Sequence[str] | None = None) -> None:
     suite, path = SUITES[options.suite], options.out / f"{options.suite}.json"
     jax.config.update("jax_enable_x64", suite.float64)
     chosen = suite.methods if options.methods is None else options.methods
+    if missing := list(filter(_is_missing, chosen)):
+        print(f"Left out, as not installed (Python 3.12+): {', '.join(missing)}\n")
+        chosen = [method for method in chosen if method not in missing]
     saved = record.load(path) if options.reuse and path.exists() else {}
 
     records = {}
