@@ -12,10 +12,11 @@ from typing import Any, TypeVar
 import jax
 import jax.numpy as jnp
 import numpy as np
-import psutil
 from jax import Array, device_count, lax
 from jax.experimental.xla_metadata import set_xla_metadata
 from jax.typing import DTypeLike
+
+from nag_jax._host import host_memory
 
 T = TypeVar("T")
 
@@ -55,7 +56,7 @@ def capacity(devices: int = 1) -> int:
     statistics = jax.local_devices()[0].memory_stats()
     if statistics and "bytes_limit" in statistics:
         return devices * statistics["bytes_limit"]
-    return jax.process_count() * psutil.virtual_memory().total
+    return jax.process_count() * host_memory()
 
 
 def length_multiple(size: int) -> int:

@@ -106,14 +106,23 @@ def check_alike(
         # Python scalars have no `shape` for chex to compare.
         return jax.tree.map(lambda x: np.broadcast_to(False, np.shape(x)), tree)
 
+    def outline(tree: Tree) -> Any:
+        leaves, structure = jax.tree.flatten(tree)
+        return structure, [np.shape(leaf) for leaf in leaves]
+
     for name, tree in others:
+        if outline(tree) == outline(first):
+            continue
+        # Chex words it better, but its assertions can be turned off.
+        detail = f"Got {outline(tree)}, but expected {outline(first)}."
         try:
             chex.assert_trees_all_equal_structs(first, tree)
             chex.assert_trees_all_equal_shapes(shapes(first), shapes(tree))
         except AssertionError as error:
-            raise TreeMismatchError(
-                f"{name} does not match {first_name}. {remedy}\n{error}"
-            ) from None
+            detail = str(error)
+        raise TreeMismatchError(
+            f"{name} does not match {first_name}. {remedy}\n{detail}"
+        )
 
 
 def suggest_pairs(available: int, vector_bytes: int, most: int) -> str:

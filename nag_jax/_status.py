@@ -35,7 +35,8 @@ _MESSAGES = {
     Status.LOSS_CHANGING: (
         "The loss keeps changing between evaluations, as with minibatches, so single "
         "steps cannot be judged. Pass value_fn= for the current batch, or hold each "
-        "batch for many steps and pass loss_changed=True when you replace it."
+        "batch for many steps and pass loss_changed=True when you replace it. There "
+        "is no learning rate to lower: the first argument is the momentum."
     ),
     Status.CONVERGED: (
         "Converged: the gradient is within gtol, or zero to the working precision."

@@ -1,7 +1,8 @@
 """Pytree and compilation helpers that every layer shares."""
 
+import contextlib
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -26,6 +27,10 @@ def is_numeric(leaf: Any) -> bool:
     return is_array(leaf) or isinstance(leaf, float | complex)
 
 
+def is_number(leaf: Any) -> bool:
+    return is_numeric(leaf) or (isinstance(leaf, int) and not isinstance(leaf, bool))
+
+
 def is_masked(node: Any) -> bool:
     return isinstance(node, optax.MaskedNode)
 
@@ -39,6 +44,19 @@ def zeros_like(tree: Tree) -> Tree:
     return jax.tree.map(lambda x: jnp.zeros_like(x, jnp.result_type(x)), tree)
 
 
+def strongly_typed(tree: Tree) -> Tree:
+    """A weak type that turned strong after one chunk would compile the next again."""
+    return jax.tree.map(lambda x: jnp.array(x, jnp.asarray(x).dtype), tree)
+
+
+@contextlib.contextmanager
+def standard_promotion() -> Iterator[None]:
+    """For our own arithmetic, whatever rules the user has set for theirs."""
+    with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
+        yield
+
+
+@standard_promotion()
 def combine(a: ArrayLike, x: Tree, b: ArrayLike, y: Tree) -> Tree:
     """ax + by, in the dtypes of x."""
     return jax.tree.map(

@@ -1,8 +1,7 @@
 """Run the compiled loop in chunks, with the host's turn between them."""
 
 import contextlib
-import signal
-import threading
+import sys
 import time
 import warnings
 from collections.abc import Callable, Iterator
@@ -13,6 +12,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from nag_jax._solve import interrupts
+from nag_jax._solve.compiled import own_settings
 from nag_jax._solve.loop import Carry
 from nag_jax._solve.progress import Progress
 from nag_jax._solve.result import Result
@@ -26,6 +27,7 @@ _FIRST_CHUNK = 8  # Short, since the cost of an evaluation is not yet known.
 _GROWTH = 256  # A very short chunk is timed too roughly to go further.
 # Processes must agree on every chunk, so their clocks cannot choose it.
 _DISTRIBUTED_CHUNK = 100
+_LARGE_BYTES = 2**20  # A smaller array costs little to copy.
 
 
 @contextlib.contextmanager
@@ -47,10 +49,9 @@ def drive(
 ) -> Result:
     """Call `advance(carry, until)`, which consumes its carry, until all lanes stop."""
     until, size = 0, _FIRST_CHUNK
-    with (
-        _deferred_interrupt() as interrupt,
-        contextlib.closing(Progress(progress)) as bar,
-    ):
+    interrupt = interrupts.current.get()
+    interrupt.deferred = True
+    with contextlib.closing(Progress(progress)) as bar:
         while not is_traced((carry.status, max_evals)):
             began, until = time.perf_counter(), min(until + size, int(max_evals))
             carry = advance(carry, until)
@@ -59,22 +60,26 @@ def drive(
             running = np.any(np.asarray(carry.status) < FIRST_STOP)
             size = _next_size(size, time.perf_counter() - began)
             bar.show(carry.n_evals, max_evals, carry.state.best.value)
-            stop = False
+            stop, holders = False, {}
             if callback is not None:
+                holders = _count_holders(carry)
                 try:
-                    stop = callback(report(carry))
+                    # New containers, so that keeping one counts as holding its arrays.
+                    stop = _is_true(callback(report(jax.tree.map(lambda x: x, carry))))
                 except KeyboardInterrupt:
-                    interrupt.set()
+                    interrupt.pending = True
             if not running:
                 return report(carry)
-            if stop or interrupt.is_set():
-                why = Status.INTERRUPTED if interrupt.is_set() else Status.STOPPED
+            if stop or interrupt.pending:
+                why = Status.STOPPED
+                if interrupt.pending:
+                    why, interrupt.pending = Status.INTERRUPTED, False
                 status = jnp.where(
                     carry.status < FIRST_STOP, jnp.int32(why), carry.status
                 )
                 return report(carry._replace(status=status))
             if callback is not None:
-                carry = _copy(carry)  # The callback may keep what it was given.
+                carry = _safe_to_donate(carry, holders)
     if callback is not None:
         raise ValueError(
             "callback needs the host, so it cannot be used under jit or vmap; drop it "
@@ -85,9 +90,37 @@ def drive(
     return report(advance(carry, max_evals))
 
 
+def _is_true(answer: Any) -> bool:
+    """Only a boolean counts: `log.write`, for one, returns a number."""
+    if not isinstance(answer, bool) and getattr(answer, "dtype", None) != np.bool_:
+        return False
+    if np.size(answer) != 1:
+        raise ValueError(
+            f"callback returned booleans of shape {np.shape(answer)}, but it stops all "
+            "lanes or none; reduce them with .any() or .all()."
+        )
+    return bool(answer)
+
+
+def _count_holders(carry: Carry) -> dict[int, int]:
+    """The references to each of the optimizer's large arrays, by its id."""
+    leaves = jax.tree.leaves(carry.state.opt_state)
+    return {id(x): sys.getrefcount(x) for x in leaves if x.nbytes >= _LARGE_BYTES}
+
+
+def _safe_to_donate(carry: Carry, holders: dict[int, int]) -> Carry:
+    """Copy all that a callback may have kept, which spares large arrays it did not."""
+    free = {key for key, n in _count_holders(carry).items() if n == holders[key]}
+    leaves, structure = jax.tree.flatten(carry)
+    with own_settings():
+        copies = _copy([None if id(x) in free else x for x in leaves])
+    pairs = zip(leaves, copies, strict=True)
+    return jax.tree.unflatten(structure, [x if c is None else c for x, c in pairs])
+
+
 @jax.jit
-def _copy(carry: Carry) -> Carry:
-    return jax.tree.map(jnp.copy, carry)
+def _copy(arrays: list[Any]) -> list[Any]:
+    return jax.tree.map(jnp.copy, arrays)
 
 
 def _next_size(size: int, seconds: float) -> int:
@@ -108,24 +141,3 @@ def _with_traced_bar(advance: Advance, carry: Carry, max_evals: Any) -> Carry:
     carry = lax.fori_loop(0, 100, percent, carry)
     jax.debug.callback(bar.close, ordered=True)
     return carry
-
-
-@contextlib.contextmanager
-def _deferred_interrupt() -> Iterator[threading.Event]:
-    """Note the first Ctrl-C instead of raising it, which could lose a donated carry."""
-    interrupt = threading.Event()
-    in_main_thread = threading.current_thread() is threading.main_thread()
-    default = signal.default_int_handler
-    if not in_main_thread or signal.getsignal(signal.SIGINT) is not default:
-        yield interrupt
-        return
-
-    def note(*_: Any) -> None:
-        interrupt.set()
-        signal.signal(signal.SIGINT, default)
-
-    signal.signal(signal.SIGINT, note)
-    try:
-        yield interrupt
-    finally:
-        signal.signal(signal.SIGINT, default)

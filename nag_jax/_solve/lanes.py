@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import functools
 import math
 import os
 from collections.abc import Callable
@@ -17,7 +16,8 @@ from jax.sharding import Mesh, NamedSharding
 
 from nag_jax import _backend, _checks
 from nag_jax._optax.layout import place
-from nag_jax._solve import loop
+from nag_jax._solve import loop, resume
+from nag_jax._solve.compiled import Compiled, own_settings
 from nag_jax._solve.loop import Carry
 from nag_jax._solve.task import Limits, Packed, Task, pack_optimizer
 from nag_jax._trees import Tree, is_traced
@@ -25,20 +25,26 @@ from nag_jax._trees import Tree, is_traced
 _MOST_THREADS = 16  # Each holds a copy of its lanes, and Python starts them in turn.
 _SUGGESTED_PAIRS = 30  # More gain little.
 
+Setting = tuple[Array, list[Array]]  # A lane's momentum and its fixed arrays.
+
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Lanes:
     factory: Packed
     momentum: Array
+    fixed: list[Array]  # Each start's own `Task.fixed`, if they are stacked.
     shape: tuple[int, ...] = dataclasses.field(metadata={"static": True})
     # The axis that is split over devices, and how.
     sharding: tuple[int, NamedSharding] | None = dataclasses.field(
         metadata={"static": True}
     )
 
-    def optimizer(self, momentum: Array) -> Packed:
-        return pack_optimizer(self.factory.open()(momentum=momentum))
+    def problem(self, task: Task, setting: Setting) -> tuple[Task, Packed]:
+        """One lane's task and optimizer."""
+        momentum, fixed = setting
+        optimizer = pack_optimizer(self.factory.open()(momentum=momentum))
+        return dataclasses.replace(task, fixed=fixed or task.fixed), optimizer
 
     def mesh_context(self) -> contextlib.AbstractContextManager[Any]:
         """JAX can vmap over an explicitly sharded axis only inside its mesh."""
@@ -53,8 +59,11 @@ class Lanes:
         axis, sharding = self.sharding
         return jax.tree.map(lambda x: place(x, sharding, axis), tree)
 
-    def each_momentum(self) -> Array:
-        return self.placed(jnp.broadcast_to(self.momentum, self.shape[::-1]).T)
+    def settings(self) -> Setting:
+        """With the lanes' axes leading in every array."""
+        momentum = jnp.broadcast_to(self.momentum, self.shape[::-1]).T
+        fixed = [lax.broadcast(x, self.shape[:-1]) for x in self.fixed]
+        return self.placed((momentum, fixed))
 
     def vmap(self, function: Callable[..., Carry]) -> Callable[..., Carry]:
         for _ in self.shape:
@@ -62,10 +71,9 @@ class Lanes:
         return function
 
 
-@jax.jit
 def begin_lanes(task: Task, lanes: Lanes, params: Tree, state: Any) -> Carry:
-    def begin(momentum: Array, params: Tree, state: Any) -> Carry:
-        return loop.begin(task, lanes.optimizer(momentum), params, state)
+    def begin(setting: Setting, params: Tree, state: Any) -> Carry:
+        return resume.begin(*lanes.problem(task, setting), params, state)
 
     for leaf in jax.tree.leaves(state):
         if leaf.shape[: len(lanes.shape)] != lanes.shape:
@@ -74,38 +82,48 @@ def begin_lanes(task: Task, lanes: Lanes, params: Tree, state: Any) -> Carry:
                 f"shape {lanes.shape}; pass the state of the same sweep."
             )
     params = jax.tree.map(lambda x: lax.broadcast(x, lanes.shape[:1]), params)
-    carry = lanes.vmap(begin)(lanes.each_momentum(), lanes.placed(params), state)
+    carry = lanes.vmap(begin)(lanes.settings(), lanes.placed(params), state)
     _check_fits(lanes, params, carry)
     return lanes.placed(carry)
 
 
+@own_settings()
 def advance_lanes(
-    task: Task, lanes: Lanes, limits: Limits, carry: Carry, until: Any
+    compiled: Compiled,
+    task: Task,
+    lanes: Lanes,
+    limits: Limits,
+    carry: Carry,
+    until: Any,
 ) -> Carry:
     """Run every lane until it stops, or has used `until` evaluations."""
     if _runs_together(lanes):
-        return _together(task, lanes, limits, carry, until)
+        together = compiled.jit(_together, donate_argnames="carry")
+        return together(task, lanes, limits, carry, until)
+    in_turn = compiled.jit(_in_turn, donate_argnames="carry")
     threads = _count_threads(lanes, carry)
-    if threads == 1:
-        return _in_turn(task, lanes, limits, carry, until)
+    if threads == 1 or is_traced((task, limits)):
+        return in_turn(task, lanes, limits, carry, until)
 
-    # A run of no steps shows whether the loss closes over a traced value.
-    (group, first), *others = _deal(lanes, carry, threads)
-    first = _in_turn(task, group, limits, first, 0)
+    # A run of no steps shows whether the optimizer closes over a traced value.
+    deal = compiled.jit(_deal, static_argnames="hands")
+    (group, first), *others = deal(lanes, carry, threads)
+    first = in_turn(task, group, limits, first, 0)
     if is_traced(first):
-        return _in_turn(task, lanes, limits, carry, until)
+        return in_turn(task, lanes, limits, carry, until)
 
     # JAX's settings belong to a thread, so this one compiles for the others.
-    compiled = _in_turn.lower(task, group, limits, first, until).compile()
+    executable = in_turn.lower(task, group, limits, first, until).compile()
     x64 = jax.enable_x64.value
 
     def run(share: tuple[Lanes, Carry]) -> Carry:
-        with jax.enable_x64(x64):
-            result = compiled(task, share[0], limits, share[1], until)
+        with jax.enable_x64(x64), own_settings():
+            result = executable(task, share[0], limits, share[1], until)
             return jax.block_until_ready(result)
 
     with ThreadPoolExecutor(threads) as pool:
-        return _gather(lanes, list(pool.map(run, [(group, first), *others])))
+        hands = list(pool.map(run, [(group, first), *others]))
+    return compiled.jit(_gather)(lanes, hands)
 
 
 def _runs_together(lanes: Lanes) -> bool:
@@ -128,47 +146,43 @@ def _count_threads(lanes: Lanes, carry: Carry) -> int:
     return min(os.cpu_count() or 1, count, _MOST_THREADS)
 
 
-@functools.partial(jax.jit, donate_argnames="carry")
 def _together(
     task: Task, lanes: Lanes, limits: Limits, carry: Carry, until: Any
 ) -> Carry:
-    def run(momentum: Array, carry: Carry) -> Carry:
-        return loop.run(task, lanes.optimizer(momentum), limits, carry, until)
+    def run(setting: Setting, carry: Carry) -> Carry:
+        return loop.run(*lanes.problem(task, setting), limits, carry, until)
 
-    return lanes.placed(lanes.vmap(run)(lanes.each_momentum(), carry))
+    return lanes.placed(lanes.vmap(run)(lanes.settings(), carry))
 
 
-@functools.partial(jax.jit, donate_argnames="carry")
 def _in_turn(
     task: Task, lanes: Lanes, limits: Limits, carry: Carry, until: Any
 ) -> Carry:
-    momentum = lanes.each_momentum()
+    settings = lanes.settings()
 
     def run(number: Array, carry: Carry) -> Carry:
         index = jnp.unravel_index(number, lanes.shape)
-        lane = jax.tree.map(lambda x: x[index], carry)
-        lane = loop.run(task, lanes.optimizer(momentum[index]), limits, lane, until)
+        setting, lane = jax.tree.map(lambda x: x[index], (settings, carry))
+        lane = loop.run(*lanes.problem(task, setting), limits, lane, until)
         return jax.tree.map(lambda x, new: x.at[index].set(new), carry, lane)
 
-    return lax.fori_loop(0, momentum.size, run, carry)
+    return lax.fori_loop(0, math.prod(lanes.shape), run, carry)
 
 
-@functools.partial(jax.jit, static_argnames="hands")
 def _deal(lanes: Lanes, carry: Carry, hands: int) -> list[tuple[Lanes, Carry]]:
     """Deal the lanes like cards. Copies of the last lane fill short hands."""
-    momentum = lanes.each_momentum()
-    each = -(-momentum.size // hands)
+    settings, count = lanes.settings(), math.prod(lanes.shape)
+    each = -(-count // hands)
 
     def hand(first: int) -> tuple[Lanes, Carry]:
-        numbers = np.minimum(first + hands * np.arange(each), momentum.size - 1)
+        numbers = np.minimum(first + hands * np.arange(each), count - 1)
         index = np.unravel_index(numbers, lanes.shape)
-        group = Lanes(lanes.factory, momentum[index], (each,), None)
-        return group, jax.tree.map(lambda x: x[index], carry)
+        (momentum, fixed), dealt = jax.tree.map(lambda x: x[index], (settings, carry))
+        return Lanes(lanes.factory, momentum, fixed, (each,), None), dealt
 
     return [hand(first) for first in range(hands)]
 
 
-@jax.jit
 def _gather(lanes: Lanes, hands: list[Carry]) -> Carry:
     def gather(*parts: Array) -> Array:
         rest, count = parts[0].shape[1:], len(parts) * len(parts[0])

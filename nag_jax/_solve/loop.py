@@ -2,12 +2,10 @@
 
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 import optax
 from jax import Array, lax
 
-from nag_jax import _checks
 from nag_jax._optax.inspection import lookahead_params
 from nag_jax._optax.states import NagIterateState, QuasiNewtonState
 from nag_jax._solve import history, signals
@@ -17,7 +15,6 @@ from nag_jax._solve.task import (
     Packed,
     Task,
     evaluate,
-    fingerprint,
     open_optimizer,
 )
 from nag_jax._status import FIRST_STOP, Status
@@ -27,7 +24,7 @@ from nag_jax._trees import (
     first_match,
     in_any_lane,
     select,
-    working_dtype,
+    strongly_typed,
 )
 
 
@@ -48,7 +45,7 @@ class RunState(NamedTuple):
     opt_state: optax.OptState
     best: Point
     unimproved: Array  # Iterations since the score last fell.
-    data: Array  # The fingerprint of `args`.
+    data: Array  # The fingerprint of the task.
 
 
 class Carry(NamedTuple):
@@ -68,41 +65,12 @@ def reading(task: Task, n_evals: Any, point: Point) -> History:
     )
 
 
-def begin(task: Task, optimizer: Packed, params: Tree, state: Any) -> Carry:
-    """Start from `params`, or resume a `RunState` or a bare optimizer state."""
-    params, init = _strongly_typed(params), open_optimizer(optimizer).init
-    value, aux, _ = jax.eval_shape(evaluate, task, params)
-    dtype = jnp.promote_types(value.dtype, working_dtype(params))
-    unknown, none = jnp.array(jnp.inf, dtype), jnp.int32(0)
-    aux = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), aux)
-    best, data = Point(params, unknown, unknown, aux, unknown), fingerprint(task)
-
-    changed = jnp.array(False)
-    if state is not None:
-        _checks.check_alike(
-            "It was made by another optimizer, or for other parameters; leave it out "
-            "to start afresh.",
-            optimizer=jax.eval_shape(init, params),
-            state=state.opt_state if isinstance(state, RunState) else state,
-        )
-    if isinstance(state, RunState):
-        changed = state.data != data
-        kept = jax.tree.map(jnp.shape, state.best) == jax.tree.map(jnp.shape, best)
-        best = select(changed, best, state.best) if kept else best
-        unimproved = jnp.where(changed, 0, state.unimproved)
-        state = RunState(state.params, state.opt_state, best, unimproved, data)
-    else:
-        state = RunState(
-            params, init(params) if state is None else state, best, none, data
-        )
-    log = history.start(reading(task, none, best), dtype)
+def start(task: Task, state: RunState) -> Carry:
+    best, none = state.best, jnp.int32(0)
+    unknown, changed = jnp.full_like(best.value, jnp.inf), jnp.array(False)
+    log = history.start(reading(task, none, best), best.value.dtype)
     running, stall = jnp.int32(Status.RUNNING), signals.Stall(unknown, unknown, none)
-    return _strongly_typed(Carry(state, running, none, none, none, log, changed, stall))
-
-
-def _strongly_typed(tree: Tree) -> Tree:
-    # A weak type that turned strong after one chunk would compile the next again.
-    return jax.tree.map(lambda x: jnp.array(x, jnp.asarray(x).dtype), tree)
+    return strongly_typed(Carry(state, running, none, none, none, log, changed, stall))
 
 
 def run(
@@ -114,7 +82,9 @@ def run(
     # Vmapped lanes that have stopped keep stepping, with their records frozen: holding
     # their whole state still would cost another pass over it.
     def unfinished(carry: Carry) -> Array:
-        return in_any_lane((carry.status < FIRST_STOP) & (carry.n_evals < until))
+        # Resuming may have spent an evaluation, but only a step can end the run.
+        allowed = (carry.n_evals < until) | ((carry.n_steps == 0) & (until > 0))
+        return in_any_lane((carry.status < FIRST_STOP) & allowed)
 
     carry = lax.while_loop(unfinished, lambda c: _step(task, opened, limits, c), carry)
     if signals.reports_for_itself(carry.state.opt_state):
@@ -173,7 +143,8 @@ def _step(
         )
     score = jnp.where(is_iterate, score, jnp.inf)
     point = Point(at, value, seen.grad_norm.astype(dtype), aux, score)
-    improved = score < best.score
+    unscored = ~(best.score < jnp.inf)  # Also where the monitor gave NaN.
+    improved = score < jnp.where(unscored, jnp.inf, best.score)
     unimproved = jnp.where(improved, 0, unimproved + active * seen.iterations)
 
     small = limits.gtol is not None and is_iterate & (point.grad_norm <= limits.gtol)
@@ -193,9 +164,10 @@ def _step(
     )
 
     # Even a run that fails at once returns a point with that point's own readings.
-    keep = improved | (first & (best.score == jnp.inf))
-    if not task.monitored:
-        keep |= (is_iterate & seen.monotone) | small
+    keep = improved | (first & (best.value == jnp.inf))
+    # The loss decides until a monitor has given a score.
+    by_loss = (is_iterate & (seen.monotone | ~(value >= best.value))) | small
+    keep |= by_loss & (unscored | (not task.monitored))
     latest = reading(task, n_evals, point)
     return Carry(
         state=RunState(params, new, select(keep, point, best), unimproved, data),

@@ -11,18 +11,24 @@ from jax.tree_util import Partial
 
 from nag_jax._methods.ssnaq import ssnaq
 from nag_jax._optax.layout import vector_sharding
-from nag_jax._solve import chunks, loop
+from nag_jax._solve import chunks, interrupts, loop, resume
+from nag_jax._solve.compiled import compiled_for
+from nag_jax._solve.model import take_apart
 from nag_jax._solve.result import Result, make_result
-from nag_jax._solve.resume import begin_from
-from nag_jax._solve.task import make_limits, make_task, open_optimizer, pack_optimizer
+from nag_jax._solve.task import (
+    evaluate,
+    make_limits,
+    make_task,
+    open_optimizer,
+    pack_optimizer,
+)
+from nag_jax._status import Status
 from nag_jax._trees import Tree
 
 MAX_EVALS = 10_000
 
-_begin = jax.jit(loop.begin)
-_run = jax.jit(loop.run, donate_argnames="carry")
 
-
+@interrupts.watched()
 def minimize(
     fun: Callable[..., Any],
     params: Tree,
@@ -43,53 +49,68 @@ def minimize(
 
     By default it runs until no progress is possible at the working precision. Ctrl-C
     returns the result so far. Under `jax.jit` or `jax.vmap` it is one loop with no host
-    contact. Calling it again with the same `fun` and new `args` compiles nothing.
+    contact.
+
+    Each call traces `fun` and `monitor` as they stand, with products at full precision
+    unless you have chosen another. It compiles only if their operations or shapes are
+    new: other values in `args`, closures or globals cost nothing.
 
     Args:
         fun: The loss: a real scalar, or with `has_aux` a pair (value, aux).
-        params: The start, any pytree. Leaves that are not arrays or numbers stay fixed,
-            so an Equinox model can be passed as it is.
+        params: The start, any pytree. Leaves that are not arrays or numbers stay fixed.
+            In an Equinox module only floating-point arrays are trained, and in a Flax
+            NNX module only `nnx.Param`s.
         optimizer: Any Optax transformation; `ssnaq()` by default.
-        args: Further arguments of `fun`, such as the data.
+        args: Further arguments of `fun`, such as the data. A number is traced unless
+            `fun` needs its value, as for `range` or `reshape`.
         has_aux: Whether `fun` also returns `aux`.
         max_evals: This call's budget of evaluations. An Optax line search, and the two
             evaluations that judge a stall of an Optax optimizer, can overshoot it.
         gtol: Stop when the Euclidean norm of the gradient is at most this.
         target: Stop when the loss is at most this.
         monitor: A score of `params`, such as a validation loss. It is computed at each
-            iterate, and the iterate with the lowest score is returned.
+            iterate, and the iterate with the lowest score is returned. If every score
+            is NaN, the loss decides.
         patience: Stop after this many iterations in which the score did not fall.
         progress: Whether to show a bar; by default, on long runs in a terminal or a
             notebook.
         callback: Called with the result so far, about five times a second and at the
-            end. Return True to stop.
-        state: An earlier `result.state` for the same `fun`, to go on from where that
-            run stood; `params` then give only the structure. If `args` are new, the
-            old losses are forgotten and the curvature is kept. A bare optimizer state
-            is accepted too, with its raw `params`. Either may be in any form that
+            end. Return True to stop; all but a boolean is ignored.
+        state: An earlier result or its `state`, to go on from where that run stood;
+            `params` then give only the structure and the fixed leaves. If the loss or
+            its data are new, the old losses are forgotten, the curvature is kept, and
+            the monitor's best point is evaluated anew. A bare optimizer state is
+            accepted too, with its raw `params`. Either may be in any form that
             `restore` reads.
     """
-    task, params = make_task(fun, params, args, has_aux, monitor)
-    limits = make_limits(max_evals, gtol, target, patience)
+    model, limits = take_apart(params), make_limits(max_evals, gtol, target, patience)
     packed = pack_optimizer(ssnaq() if optimizer is None else optimizer)
+    task, params = make_task(fun, model, args, has_aux, monitor), model.trained
+    call = compiled_for(fun, (task, packed, params)).call
 
     def begin(state: Any) -> loop.Carry:
         if vector_sharding(params) is None:
-            return _begin(task, packed, params, state)
+            return call(resume.begin, task, packed, params, state)
         # Under jit, `init` could not see the sharding, which decides its padding too.
         init, update = open_optimizer(packed)
         blank = Partial(_blank, jax.eval_shape(lambda: init(params)))
         starter = pack_optimizer(optax.GradientTransformation(blank, update))
-        return _begin(task, starter, params, init(params) if state is None else state)
+        state = init(params) if state is None else state
+        return call(resume.begin, task, starter, params, state)
 
-    return chunks.drive(
-        functools.partial(_run, task, packed, limits),
-        begin_from(state, begin),
+    result = chunks.drive(
+        functools.partial(
+            call, loop.run, task, packed, limits, donate_argnames="carry"
+        ),
+        resume.begin_from(state, begin),
         limits.max_evals,
-        functools.partial(make_result, task),
+        functools.partial(make_result, task, model),
         progress,
         callback,
     )
+    if result.status is Status.NON_FINITE and jax.config.values["jax_debug_nans"]:
+        evaluate(task, result.state.params)  # JAX then shows where the NaN arises.
+    return result
 
 
 def _blank(shapes: Tree, params: Tree) -> Tree:

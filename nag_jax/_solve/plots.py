@@ -1,6 +1,6 @@
 """Plot the loss against evaluations."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -8,11 +8,13 @@ import numpy as np
 from nag_jax._solve.result import Result
 
 
-def plot_history(results: Result | Mapping[str, Result], ax: Any = None) -> Any:
+def plot_history(
+    results: Result | Iterable[Result] | Mapping[str, Result], ax: Any = None
+) -> Any:
     """Draw the loss of every run or lane; a monitor is dashed. Needs the `plot` extra.
 
     Args:
-        results: A result from `minimize` or `sweep`, or several by name.
+        results: A result from `minimize` or `sweep`, or several in a list or by name.
         ax: The Matplotlib axes to draw on; a new figure by default.
 
     Returns:
@@ -22,10 +24,12 @@ def plot_history(results: Result | Mapping[str, Result], ax: Any = None) -> Any:
         import matplotlib.pyplot as plt
 
         _, ax = plt.subplots(layout="constrained")
+    if isinstance(results, Result):
+        results = {"": results}
+    elif not isinstance(results, Mapping):
+        results = {f"run {i}": result for i, result in enumerate(results)}
     negative, style = False, {}
-    for name, result in (
-        results if isinstance(results, Mapping) else {"": results}
-    ).items():
+    for name, result in results.items():
         history = result.history
         for index, lane in zip(
             np.ndindex(result.shape), result.lane_names(), strict=True

@@ -14,8 +14,11 @@ class Progress:
     """
 
     def __init__(self, wanted: bool | None) -> None:
-        watched = sys.stderr.isatty() or "ipykernel" in sys.modules
-        self._shown = watched if wanted is None else wanted
+        # Under pythonw or a service, stderr may be None, closed or a bare writer.
+        usable = sys.stderr is not None and not getattr(sys.stderr, "closed", False)
+        terminal = usable and hasattr(sys.stderr, "isatty") and sys.stderr.isatty()
+        watched = terminal or "ipykernel" in sys.modules
+        self._shown = usable and (watched if wanted is None else wanted)
         self._delay = 1 if wanted is None else 0
         self._bar: tqdm | None = None
 

@@ -1,5 +1,6 @@
 """What `minimize` and `sweep` return."""
 
+import collections
 import dataclasses
 from collections.abc import Iterator
 from typing import Any, cast
@@ -10,15 +11,19 @@ import numpy as np
 from nag_jax._solve import history
 from nag_jax._solve.history import History
 from nag_jax._solve.loop import Carry, reading
+from nag_jax._solve.model import Model
 from nag_jax._solve.task import Task
 from nag_jax._status import Status
 from nag_jax._trees import Tree, is_array, is_traced
+
+_MOST_ROWS = 50  # A screenful. A larger sweep prints a summary,
+_SUMMARY_ROWS = 10  # with this many of its best lanes.
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, repr=False)
 class Result:
-    """The outcome of a run. It prints as a table.
+    """The outcome of a run. It prints as a table, or for many lanes as a summary.
 
     From `sweep`, every field has leading axes for the lanes: `result[i]` is one lane,
     and `result.best()` the best one.
@@ -33,7 +38,8 @@ class Result:
         n_iters: The iterations made by this call.
         n_evals: The evaluations of loss and gradient made by this call.
         history: The `History` of this call.
-        state: Pass it as `state=` to resume. Its `opt_state` is the optimizer's own.
+        state: Pass it, or the result, as `state=` to resume. Its `opt_state` is the
+            optimizer's own.
         momentum: Each lane's momentum in a sweep; otherwise None.
     """
 
@@ -85,33 +91,34 @@ class Result:
         """The lane with the lowest monitor score or, with no monitor, loss."""
         if not self.shape:
             return self
-        scores = np.nan_to_num(np.asarray(self.state.best.score), nan=np.inf)
-        return self[np.unravel_index(np.argmin(scores), self.shape)]
+        return self[np.unravel_index(self._ranking()[0], self.shape)]
+
+    def _ranking(self) -> np.ndarray:
+        """The lanes' row-major numbers, best first. The loss breaks ties."""
+        return np.lexsort((_flat(self.value), _flat(self.state.best.score)))
 
     def lane_names(self) -> list[str]:
         """A label for each lane, in row-major order."""
         momentum = None if self.momentum is None else np.asarray(self.momentum)
-        names = []
-        for index in np.ndindex(self.shape):
-            if momentum is None:
-                names.append(", ".join(map(str, index)))
-            else:
-                start = f", start {index[1]}" if len(index) > 1 else ""
-                names.append(f"mu={momentum[index]:g}{start}")
-        return names
+        return [_lane_name(momentum, index) for index in np.ndindex(self.shape)]
 
     def __repr__(self) -> str:
         if not is_array(self.value) or is_traced(self.value):
             return f"Result(value={self.value!r}, ...)"
-        statuses = [Status(code) for code in np.ravel(self.status)]
+        codes = _flat(self.status)
+        summary = codes.size > _MOST_ROWS
+        shown = self._ranking()[:_SUMMARY_ROWS] if summary else np.arange(codes.size)
+        momentum = None if self.momentum is None else np.asarray(self.momentum)
         columns = {
-            "run": self.lane_names(),
-            "loss": [f"{x:.3e}" for x in np.ravel(self.value)],
-            "monitor": [f"{x:.3e}" for x in np.ravel(self.state.best.score)],
-            "grad norm": [f"{x:.1e}" for x in np.ravel(self.grad_norm)],
-            "iterations": [f"{x:,}" for x in np.ravel(self.n_iters)],
-            "evaluations": [f"{x:,}" for x in np.ravel(self.n_evals)],
-            "status": [status.name for status in statuses],
+            "run": [
+                _lane_name(momentum, np.unravel_index(i, self.shape)) for i in shown
+            ],
+            "loss": [f"{x:.3e}" for x in _flat(self.value)[shown]],
+            "monitor": [f"{x:.3e}" for x in _flat(self.state.best.score)[shown]],
+            "grad norm": [f"{x:.1e}" for x in _flat(self.grad_norm)[shown]],
+            "iterations": [f"{x:,}" for x in _flat(self.n_iters)[shown]],
+            "evaluations": [f"{x:,}" for x in _flat(self.n_evals)[shown]],
+            "status": [Status(code).name for code in codes[shown]],
         }
         if not any(columns["run"]):
             del columns["run"]
@@ -122,11 +129,27 @@ class Result:
             for name, cells in columns.items()
         ]
         rows = ["  ".join(row) for row in zip(*padded, strict=True)]
-        notes = [f"{s.name}: {s.message}" for s in dict.fromkeys(statuses)]
-        return "\n".join(rows + notes)
+        if summary:
+            rows.insert(0, f"The best {len(shown)} of {codes.size:,} lanes:")
+        for code, count in collections.Counter(codes.tolist()).items():
+            lanes = f" ({count:,} of {codes.size:,})" if summary else ""
+            rows.append(f"{Status(code).name}{lanes}: {Status(code).message}")
+        return "\n".join(rows)
 
 
-def make_result(task: Task, carry: Carry) -> Result:
+def _flat(field: Any) -> np.ndarray:
+    # `np.ravel` would leave a JAX array, whose elements are slow to read one by one.
+    return np.asarray(field).ravel()
+
+
+def _lane_name(momentum: np.ndarray | None, index: tuple[Any, ...]) -> str:
+    if momentum is None:
+        return ", ".join(map(str, index))
+    start = f", start {index[1]}" if len(index) > 1 else ""
+    return f"mu={momentum[index]:g}{start}"
+
+
+def make_result(task: Task, model: Model, carry: Carry) -> Result:
     best, lanes = carry.state.best, carry.status.ndim
     one_lane = jax.tree.map(
         lambda x: jax.ShapeDtypeStruct(x.shape[lanes:], x.dtype),
@@ -134,7 +157,7 @@ def make_result(task: Task, carry: Carry) -> Result:
     )
     return _tidy(
         Result(
-            params=task.with_static_leaves(best.params),
+            params=model.join(best.params, model.fixed),
             value=best.value,
             grad_norm=best.grad_norm,
             aux=best.aux,

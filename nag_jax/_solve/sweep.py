@@ -9,25 +9,28 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from jax import Array
+from jax import Array, lax
 from jax.sharding import NamedSharding
 from jax.typing import ArrayLike
 
 from nag_jax import _checks
 from nag_jax._methods.ssnaq import ssnaq
 from nag_jax._optax.layout import vector_sharding
-from nag_jax._solve import chunks
+from nag_jax._solve import chunks, interrupts
+from nag_jax._solve.compiled import compiled_for
 from nag_jax._solve.lanes import Lanes, advance_lanes, begin_lanes
 from nag_jax._solve.loop import Carry
 from nag_jax._solve.minimize import MAX_EVALS
+from nag_jax._solve.model import take_apart
 from nag_jax._solve.result import Result, make_result
 from nag_jax._solve.resume import begin_from
 from nag_jax._solve.task import Packed, make_limits, make_task
-from nag_jax._trees import Tree, is_array, is_traced, split, working_dtype
+from nag_jax._trees import Tree, is_array, is_traced, working_dtype
 
 Factory = Callable[..., optax.GradientTransformation]
 
 
+@interrupts.watched()
 def sweep(
     fun: Callable[..., Any],
     params: Tree,
@@ -65,23 +68,33 @@ def sweep(
             f"optimizer must be a factory, got a {type(optimizer).__name__}; pass "
             "nag_jax.mnaq, not nag_jax.mnaq(), or use functools.partial for options."
         )
-    task, params = make_task(fun, params, args, has_aux, monitor)
-    limits = make_limits(max_evals, gtol, target, patience)
+    model, limits = take_apart(params), make_limits(max_evals, gtol, target, patience)
+    params, stacked_fixed = model.trained, model.fixed if stacked else []
     momentum = _checked_momenta(momentum, working_dtype(params))
-    shape = (len(momentum), _count_starts(params)) if stacked else momentum.shape
+    starts = (_count_starts((params, stacked_fixed)),) if stacked else ()
+    shape = (len(momentum), *starts)
     sharding = _lane_sharding((momentum, params if stacked else None), shape)
-    lanes = Lanes(Packed(*split(optimizer, is_array)), momentum, shape, sharding)
-
-    def report(carry: Carry) -> Result:
-        result = make_result(task, carry)
-        xp = jnp if is_traced(momentum) else np
-        each = xp.broadcast_to(xp.asarray(momentum), shape[::-1]).T
-        return dataclasses.replace(result, momentum=each)
+    factory = Packed.of(optimizer, is_array)
+    lanes = Lanes(factory, momentum, stacked_fixed, shape, sharding)
 
     with lanes.mesh_context():
+        task = make_task(fun, model, args, has_aux, monitor, stacked)
+        compiled = compiled_for(fun, (task, lanes, params))
+        # Every array of a result has the lanes' axes.
+        fixed = [lax.broadcast(jnp.asarray(x), shape[:1]) for x in model.fixed]
+        each_lane = dataclasses.replace(model, fixed=fixed)
+
+        def report(carry: Carry) -> Result:
+            xp = jnp if is_traced(momentum) else np
+            each = xp.broadcast_to(xp.asarray(momentum), shape[::-1]).T
+            return dataclasses.replace(
+                make_result(task, each_lane, carry), momentum=each
+            )
+
+        begin = functools.partial(compiled.call, begin_lanes, task, lanes, params)
         return chunks.drive(
-            functools.partial(advance_lanes, task, lanes, limits),
-            begin_from(state, functools.partial(begin_lanes, task, lanes, params)),
+            functools.partial(advance_lanes, compiled, task, lanes, limits),
+            begin_from(state, begin),
             limits.max_evals,
             report,
             progress,

@@ -3,22 +3,35 @@
 That split is why new `args`, limits or momenta need no new compilation.
 """
 
-import functools
 import inspect
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from jax import Array, lax
+from jax import Array
 
 from nag_jax import _checks
-from nag_jax._trees import Skeleton, Tree, is_array, is_numeric, split
+from nag_jax._solve.arguments import Fill, with_traced_args
+from nag_jax._solve.equality import by_value
+from nag_jax._solve.model import Model
+from nag_jax._solve.traced import Recording, Traced
+from nag_jax._trees import Skeleton, Tree, is_numeric, split
 
 _MOST_EVALS = 2**30  # Counts are int32, and a chunk is added to them.
+# A NumPy array is copied for every chunk. Up to here that is quicker than `device_put`.
+_LARGEST_HOST_ARRAY = 2**16
+
+
+@dataclass(frozen=True)
+class _Code:
+    """A skeleton whose functions are compared by value, where that is safe."""
+
+    key: Any
+    skeleton: Skeleton = field(compare=False)
 
 
 @jax.tree_util.register_dataclass
@@ -27,10 +40,16 @@ class Packed:
     """Any pytree, in a form that can cross `jit`."""
 
     dynamic: list[Any]
-    skeleton: Skeleton = field(metadata={"static": True})
+    code: _Code = field(metadata={"static": True})
+
+    @classmethod
+    def of(cls, tree: Tree, is_dynamic: Callable[[Any], bool] = is_numeric) -> "Packed":
+        dynamic, skeleton = split(tree, is_dynamic)
+        key = skeleton.structure, *map(by_value, skeleton.static)
+        return cls(dynamic, _Code(key, skeleton))
 
     def open(self) -> Tree:
-        return self.skeleton.fill(self.dynamic)
+        return self.code.skeleton.fill(self.dynamic)
 
 
 class Limits(NamedTuple):
@@ -43,68 +62,113 @@ class Limits(NamedTuple):
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Task:
-    fun: Packed
-    args: Packed
-    monitor: Packed
-    model: Skeleton = field(metadata={"static": True})  # The static part of `params`.
-    has_aux: bool = field(metadata={"static": True})
+    """The loss and the monitor as they stood when the driver was called."""
 
-    def with_static_leaves(self, params: Tree) -> Tree:
-        return self.model.fill(jax.tree.leaves(params))
+    objective: Traced  # Gives (value, aux), or if `has_gradient` that and the gradient.
+    args: list[Any]
+    fixed: list[Any]  # The arrays in `params` that are not trained.
+    monitor: Traced | None
+    has_gradient: bool = field(metadata={"static": True})
 
     def loss(self, params: Tree) -> tuple[Any, Tree]:
-        output = self.fun.open()(self.with_static_leaves(params), *self.args.open())
-        if self.has_aux and not (isinstance(output, tuple | list) and len(output) == 2):
-            raise TypeError(
-                "has_aux=True, so fun must return (value, aux), got a "
-                f"{type(output).__name__}; return a pair, or drop has_aux."
-            )
-        value, aux = output if self.has_aux else (output, None)
-        _checks.check_scalar("the loss", value)
-        return value, aux
+        if self.has_gradient:
+            return _with_recorded_gradient(self, params)
+        return self.objective(params, self.fixed, self.args)
+
+    def value_and_grad(self, params: Tree) -> tuple[tuple[Array, Tree], Tree]:
+        if self.has_gradient:
+            return self.objective(params, self.fixed, self.args)
+        return jax.value_and_grad(self.loss, has_aux=True)(params)
 
     def score(self, params: Tree) -> Array:
-        score = self.monitor.open()(self.with_static_leaves(params))
-        _checks.check_scalar("the result of monitor", score)
-        return jnp.asarray(score)
+        assert self.monitor is not None
+        return self.monitor(params, self.fixed)
 
     @property
     def monitored(self) -> bool:
-        return self.monitor.skeleton.structure.num_leaves > 0
+        return self.monitor is not None
 
 
-# Jitted so that the loss is traced once, however many places ask for it or its shape.
-@functools.partial(jax.jit, inline=True)
 def evaluate(task: Task, params: Tree) -> tuple[Array, Tree, Tree]:
     """The loss, its aux, and the gradient, conjugated as Optax expects."""
-    (value, aux), grad = jax.value_and_grad(task.loss, has_aux=True)(params)
+    (value, aux), grad = task.value_and_grad(params)
     return value, aux, jax.tree.map(jnp.conj, grad)
 
 
-def _is_number(leaf: Any) -> bool:
-    return is_numeric(leaf) or (isinstance(leaf, int) and not isinstance(leaf, bool))
+@jax.custom_vjp
+def _with_recorded_gradient(task: Task, params: Tree) -> tuple[Array, Tree]:
+    """For an Optax line search, which differentiates the loss itself."""
+    return task.value_and_grad(params)[0]
+
+
+def _scaled_gradient(grad: Tree, cotangents: tuple[Array, Tree]) -> tuple[None, Tree]:
+    return None, jax.tree.map(lambda x: (cotangents[0] * x).astype(x.dtype), grad)
+
+
+_with_recorded_gradient.defvjp(Task.value_and_grad, _scaled_gradient)
 
 
 def make_task(
-    fun: Callable[..., Any], params: Tree, args: Any, has_aux: bool, monitor: Any
-) -> tuple[Task, Tree]:
-    """The task, and `params` with None in place of its static leaves."""
+    fun: Callable[..., Any],
+    model: Model,
+    args: Any,
+    has_aux: bool,
+    monitor: Any,
+    stacked: bool = False,
+) -> Task:
+    """Trace `fun` and `monitor` for `model`, or if `stacked` for one of its starts."""
     if not callable(fun):
         raise TypeError(f"fun must be callable, got {fun!r}; pass the loss first.")
     if not isinstance(args, tuple | list):
         raise TypeError(f"args must be a tuple, got a {type(args).__name__}; use (x,).")
-    trained = jax.tree.map(lambda x: x if _is_number(x) else None, params)
-    _checks.check_inexact("params", trained)
-    if not jax.tree.leaves(trained):
-        raise ValueError(f"params holds no arrays or numbers, got {params!r}.")
-    task = Task(
-        Packed(*split(fun, is_array)),
-        Packed(*split(tuple(args), _is_number)),
-        Packed(*split(monitor, is_array)),
-        split(params, _is_number)[1],
-        bool(has_aux),
-    )
-    return task, trained
+    types = jax.tree.map(lambda x: _type(x, stacked), (model.trained, model.fixed))
+
+    def trace_loss(traced: list[Any], fill: Fill) -> Task:
+        def loss(params: Tree, fixed: list[Any], traced: list[Any]) -> tuple[Any, Tree]:
+            return _checked(fun(model.join(params, fixed), *fill(traced)), has_aux)
+
+        recording = Recording(loss, *types, traced)
+        # A loop whose length is traced has no gradient, which must show at this stage.
+        early = recording.has_custom_derivatives or "while" in recording.primitives
+        if early:
+            with_gradient = jax.value_and_grad(recording, has_aux=True)
+            recording = Recording(with_gradient, *types, traced)
+        return Task(recording.to_pytree(), traced, model.fixed, None, early)
+
+    def score(params: Tree, fixed: list[Any]) -> Array:
+        score = monitor(model.join(params, fixed))
+        _checks.check_scalar("the result of monitor", score)
+        return jnp.asarray(score)
+
+    task = with_traced_args(fun, tuple(args), trace_loss)
+    if monitor is not None:
+        task = replace(task, monitor=Recording(score, *types).to_pytree())
+    return jax.tree.map(_on_device, task)
+
+
+def _checked(output: Any, has_aux: bool) -> tuple[Any, Tree]:
+    if has_aux and not (isinstance(output, tuple | list) and len(output) == 2):
+        raise TypeError(
+            "has_aux=True, so fun must return (value, aux), got a "
+            f"{type(output).__name__}; return a pair, or drop has_aux."
+        )
+    value, aux = output if has_aux else (output, None)
+    _checks.check_scalar("the loss", value)
+    return value, aux
+
+
+def _type(leaf: Any, stacked: bool) -> Any:
+    """The type that a leaf of `params` has inside the loop."""
+    kind = jax.typeof(leaf).update(weak_type=False)
+    if not stacked:
+        return kind
+    sharding = kind.sharding.update(spec=jax.P(*kind.sharding.spec[1:]))
+    return kind.update(shape=kind.shape[1:], sharding=sharding)
+
+
+def _on_device(leaf: Any) -> Any:
+    large = not isinstance(leaf, Array) and np.size(leaf) > _LARGEST_HOST_ARRAY
+    return jax.device_put(leaf) if large else leaf
 
 
 def make_limits(max_evals: Any, gtol: Any, target: Any, patience: Any) -> Limits:
@@ -126,7 +190,7 @@ def pack_optimizer(optimizer: Any) -> Packed:
             f"optimizer must be an Optax transformation, got {optimizer!r}; call the "
             "factory, as in nag_jax.ssnaq()."
         )
-    return Packed(*split((optimizer.init, optimizer.update)))
+    return Packed.of((optimizer.init, optimizer.update))
 
 
 def open_optimizer(packed: Packed) -> optax.GradientTransformationExtraArgs:
@@ -136,26 +200,3 @@ def open_optimizer(packed: Packed) -> optax.GradientTransformationExtraArgs:
     if any(p.kind is p.VAR_KEYWORD for p in parameters):
         return optax.GradientTransformationExtraArgs(init, update)
     return optax.with_extra_args_support(optax.GradientTransformation(init, update))
-
-
-def fingerprint(task: Task) -> Array:
-    """A hash of the task's data, by which a resumed run notices new `args`."""
-    total = jnp.uint32(0)
-    for leaf in task.fun.dynamic + task.args.dynamic:
-        leaf = jnp.asarray(leaf)
-        if jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key):
-            leaf = jax.random.key_data(leaf)
-        if jnp.iscomplexobj(leaf):
-            leaf = jnp.stack([leaf.real, leaf.imag])
-        if leaf.dtype.itemsize < 4:
-            leaf = leaf.astype(jnp.float32)
-        words = lax.bitcast_convert_type(leaf, jnp.uint32)
-        for axis in range(words.ndim):
-            position = lax.broadcasted_iota(jnp.uint32, words.shape, axis)
-            words = _scramble(words + position)
-        total = _scramble(total + jnp.sum(_scramble(words), dtype=jnp.uint32) + 1)
-    return total
-
-
-def _scramble(words: Array) -> Array:
-    return (words ^ (words >> 15)) * jnp.uint32(2654435761)
