@@ -1,5 +1,6 @@
 """Bad input gets an error that names the argument, the value and the remedy."""
 
+import chex
 import jax
 import jax.numpy as jnp
 import optax
@@ -79,6 +80,13 @@ BAD_CALLS = [
 def test_bad_input(call, message):
     with pytest.raises((ValueError, TypeError), match=message):
         call()
+
+
+def test_shapes_are_checked_with_chex_turned_off(request):
+    chex.disable_asserts()
+    request.addfinalizer(chex.enable_asserts)
+    with pytest.raises(ValueError, match=r"(?s)grad does not match w.*\(1,\)"):
+        nag_step(X, X, X[:1])
 
 
 def test_a_schedule_may_reach_zero():

@@ -4,7 +4,7 @@ import enum
 import hashlib
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import jax
 import numpy as np
@@ -15,6 +15,8 @@ from nag_jax._solve.equality import Callback, by_value
 CUSTOM_DERIVATIVES = frozenset({"custom_jvp_call", "custom_vjp_call"})
 # XLA gains little from knowing these operands, unlike an exponent or a fill value.
 _ARITHMETIC = frozenset({"add", "sub", "mul", "div"})
+# JAX raises to a traced integer by shifting through its bits.
+_POWERS = frozenset({"integer_pow", "shift_left", "shift_right_logical"})
 _MOST_SCALARS = 100  # Each is an argument of every call, so more stay in the program.
 
 Atom = Var | Literal
@@ -56,6 +58,14 @@ def primitives(jaxpr: Jaxpr) -> frozenset[str]:
     """The names of the operations, at any depth."""
     inner = (primitives(x) for eqn in jaxpr.eqns for x in _nested(eqn.params.values()))
     return frozenset(eqn.primitive.name for eqn in jaxpr.eqns).union(*inner)
+
+
+def has_integer_powers(jaxpr: Jaxpr) -> bool:
+    """Of Python integers. Traced, 2 ** -3 is an integer and 10 ** 20 overflows."""
+    results = (x.outvars[0].aval for x in jaxpr.eqns if x.primitive.name in _POWERS)
+    return any(
+        x.weak_type and x.dtype.kind == "i" for x in cast(Iterator[Any], results)
+    )
 
 
 def hoist(closed: ClosedJaxpr) -> tuple[Jaxpr, list[Any]]:

@@ -128,6 +128,8 @@ def make_task(
             return _checked(fun(model.join(params, fixed), *fill(traced)), has_aux)
 
         recording = Recording(loss, *types, traced)
+        if any(type(x) is int for x in traced) and recording.has_integer_powers:
+            raise OverflowError("Python's arithmetic differs, so the int is needed.")
         # A loop whose length is traced has no gradient, which must show at this stage.
         early = recording.has_custom_derivatives or "while" in recording.primitives
         if early:

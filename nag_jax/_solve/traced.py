@@ -62,6 +62,10 @@ class Recording:
     def has_custom_derivatives(self) -> bool:
         return not self.primitives.isdisjoint(jaxprs.CUSTOM_DERIVATIVES)
 
+    @property
+    def has_integer_powers(self) -> bool:
+        return jaxprs.has_integer_powers(self._closed.jaxpr)
+
     def __call__(self, *args: Tree) -> Tree:
         if _is_debugged():
             return self._function(*args)

@@ -1,3 +1,4 @@
+import contextlib
 import signal
 
 import chex
@@ -146,14 +147,68 @@ def test_a_callback_may_keep_its_results_and_stop_the_run():
     np.testing.assert_array_equal(resumed.params, whole.params)
 
 
-def test_ctrl_c_returns_the_result_so_far(request):
+@pytest.fixture
+def ctrl_c(request):
     # A background job starts with Ctrl-C ignored.
     before = signal.signal(signal.SIGINT, signal.default_int_handler)
     request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
-    result = run("ssnaq", callback=lambda _: signal.raise_signal(signal.SIGINT))
+    return lambda *_: signal.raise_signal(signal.SIGINT)
+
+
+def test_ctrl_c_returns_the_result_so_far(ctrl_c):
+    result = run("ssnaq", callback=ctrl_c)
     assert result.status == Status.INTERRUPTED
     assert result.value < rosenbrock(START)
     assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+
+
+def test_ctrl_c_is_raised_if_the_run_has_ended(ctrl_c):
+    with pytest.raises(KeyboardInterrupt):
+        run("ssnaq", max_evals=2, callback=ctrl_c)
+
+
+def test_ctrl_c_counts_though_its_exception_was_dropped(ctrl_c):
+    def loss(x, shift):
+        with contextlib.suppress(KeyboardInterrupt):  # As in a finaliser.
+            ctrl_c()
+        return counted(x, shift)
+
+    result = minimize(loss, START, args=(0.0,), has_aux=True)
+    assert result.status == Status.INTERRUPTED
+
+
+def test_only_a_true_boolean_stops_a_run():
+    def stops(answer):
+        return run("ssnaq", max_evals=20, callback=lambda _: answer).n_evals < 20
+
+    assert all(map(stops, [True, np.True_, jnp.array(True)]))
+    assert not any(map(stops, [1, "x", [0], jnp.ones(3), np.False_, jnp.array(False)]))
+    with pytest.raises(ValueError, match=r"shape \(2,\).*any"):
+        stops(np.ones(2, bool))
+
+
+def test_a_large_state_is_copied_only_for_a_callback_that_keeps_it():
+    def solve(callback):
+        start = np.ones(2**17)
+        return minimize(jnp.sum, start, nag(1.0), max_evals=20, callback=callback)
+
+    def note(result):
+        places.append(result.state.opt_state.velocity.unsafe_buffer_pointer())
+
+    places, kept, views = [], [], []
+    solve(note)
+    assert len(places) > len(set(places)) == 1
+    solve(lambda result: kept.append(result.state.opt_state))
+    np.testing.assert_allclose(kept[0].velocity, 10 * (1 - 0.9 ** kept[0].count))
+    # NumPy's view of an array is no reference that Python can count.
+    solve(lambda result: views.append(np.asarray(result.state.opt_state.velocity)))
+    np.testing.assert_array_equal(views[0], kept[0].velocity)
+
+
+@pytest.mark.parametrize("progress", [None, True])
+def test_with_no_stderr(progress, monkeypatch):
+    monkeypatch.setattr("sys.stderr", None)
+    assert run("ssnaq", progress=progress).converged
 
 
 def test_the_bar_shows_only_when_wanted(capsys):

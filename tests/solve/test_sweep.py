@@ -64,6 +64,20 @@ def test_table_plot_and_indexing():
     np.testing.assert_array_equal(axes.lines[1].get_ydata(), result.history.loss[1])
 
 
+def test_a_list_is_plotted_and_many_lanes_are_summarised():
+    result = sweep(rosenbrock, STARTS[0], MOMENTA)
+    axes = plot_history([result[0], result[1]], Figure().subplots())
+    labels = [text.get_text() for text in axes.get_legend().get_texts()]
+    assert labels == ["run 0 mu=0", "run 1 mu=0.5"]
+
+    many = jax.tree.map(lambda x: np.repeat(x, 100, axis=0), result)
+    many.value[:] = many.state.best.score[:] = np.arange(300.0, 0, -1)
+    title, _, first, *others, note = str(many).splitlines()
+    assert (title, len(others)) == ("The best 10 of 300 lanes:", 9)
+    assert first.split()[:2] == ["mu=0.9", "1.000e+00"]
+    assert note.startswith("CONVERGED (300 of 300): ")
+
+
 def test_under_jit():
     solve = jax.jit(lambda momenta: sweep(rosenbrock, STARTS[0], momenta).params)
     np.testing.assert_allclose(solve(jnp.array(MOMENTA)), 1, atol=1e-12)

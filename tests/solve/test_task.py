@@ -112,7 +112,7 @@ NEEDS_ITS_VALUE = {
     "reshape": lambda x, n: jnp.tile(x, 6).reshape(n, -1)[:, 0].size * x[0],
     "if": lambda x, n: x[0] * (2 if n == 2 else 3),
     "loop": lambda x, n: lax.fori_loop(0, n, lambda _, total: total + x[0], 0.0),
-    "power": lambda x, n: x[0] * -jnp.log10(10**-n),
+    "power": lambda x, n: x[0] * -jnp.log2(2**-n),
 }
 
 
