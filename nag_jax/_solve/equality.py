@@ -110,6 +110,6 @@ def _contents(value: Any, at_run_time: bool, shared: bool = False) -> Hashable:
         return each(getattr(value, x.name) for x in dataclasses.fields(value))
     if at_run_time:
         return _Identity(value)
-    if _is_library(value) and hasattr(value, "__wrapped__"):  # As jitted functions are.
-        return _Identity(value), _contents(value.__wrapped__, at_run_time)
+    if _is_library(value) and (jitted := getattr(value, "__wrapped__", None)):
+        return _Identity(value), _contents(jitted, at_run_time)
     raise _UnknownError

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, cast
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var
 
@@ -217,6 +218,6 @@ def summarise(jaxpr: Jaxpr) -> Summary:
 
 def _is_readable_array(value: Any) -> bool:
     if isinstance(value, jax.Array):
-        opaque = jax.dtypes.issubdtype(value.dtype, jax.dtypes.extended)
+        opaque = jnp.issubdtype(value.dtype, jax.dtypes.extended)
         return not opaque and value.is_fully_addressable
     return hasattr(type(value), "__array__")

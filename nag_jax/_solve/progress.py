@@ -16,7 +16,7 @@ class Progress:
     def __init__(self, wanted: bool | None) -> None:
         # Under pythonw or a service, stderr may be None, closed or a bare writer.
         usable = sys.stderr is not None and not getattr(sys.stderr, "closed", False)
-        terminal = usable and hasattr(sys.stderr, "isatty") and sys.stderr.isatty()
+        terminal = usable and getattr(sys.stderr, "isatty", bool)()
         watched = terminal or "ipykernel" in sys.modules
         self._shown = usable and (watched if wanted is None else wanted)
         self._delay = 1 if wanted is None else 0

@@ -46,6 +46,8 @@ class Recording:
     function. Products are at full precision, unless the user has chosen another.
     """
 
+    _outputs: Any  # Their structure.
+
     def __init__(self, function: Callable[..., Tree], *examples: Tree) -> None:
         # JAX would answer from its cache for a function that it has seen.
         def flat(*args: Tree) -> list[Any]:

@@ -70,7 +70,7 @@ def test_a_list_is_plotted_and_many_lanes_are_summarised():
     labels = [text.get_text() for text in axes.get_legend().get_texts()]
     assert labels == ["run 0 mu=0", "run 1 mu=0.5"]
 
-    many = jax.tree.map(lambda x: np.repeat(x, 100, axis=0), result)
+    many = jax.tree.map(lambda x: np.repeat(np.asarray(x), 100, axis=0), result)
     many.value[:] = many.state.best.score[:] = np.arange(300.0, 0, -1)
     title, _, first, *others, note = str(many).splitlines()
     assert (title, len(others)) == ("The best 10 of 300 lanes:", 9)
