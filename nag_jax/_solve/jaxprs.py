@@ -1,4 +1,4 @@
-"""Take the data out of a jaxpr, and say when two jaxprs compute the same."""
+"""Read a jaxpr: what it does, and whether another computes the same."""
 
 import enum
 import hashlib
@@ -9,16 +9,13 @@ from typing import Any, NamedTuple, cast
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var
+from jax.extend.core import ClosedJaxpr, Jaxpr, Literal, Var
 
 from nag_jax._solve.equality import Callback, by_value
 
 CUSTOM_DERIVATIVES = frozenset({"custom_jvp_call", "custom_vjp_call"})
-# XLA gains little from knowing these operands, unlike an exponent or a fill value.
-_ARITHMETIC = frozenset({"add", "sub", "mul", "div"})
 # JAX raises to a traced integer by shifting through its bits.
 _POWERS = frozenset({"integer_pow", "shift_left", "shift_right_logical"})
-_MOST_SCALARS = 100  # Each is an argument of every call, so more stay in the program.
 
 Atom = Var | Literal
 
@@ -30,7 +27,7 @@ class Summary(NamedTuple):
     objects: tuple[Any, ...]  # The rest, such as shardings and callbacks.
 
 
-def _remembered(function: Callable[[Jaxpr], Any]) -> Callable[[Jaxpr], Any]:
+def remembered(function: Callable[[Jaxpr], Any]) -> Callable[[Jaxpr], Any]:
     """The jaxprs of jitted functions, such as `jnp.where`, recur in every trace."""
     known: weakref.WeakKeyDictionary[Jaxpr, Any] = weakref.WeakKeyDictionary()
 
@@ -42,22 +39,24 @@ def _remembered(function: Callable[[Jaxpr], Any]) -> Callable[[Jaxpr], Any]:
     return lookup
 
 
-def _open(jaxpr: Any) -> tuple[Jaxpr, Sequence[Any]]:
+def opened(jaxpr: Any) -> tuple[Jaxpr, Sequence[Any]]:
+    """The jaxpr and the constants of one that may be closed."""
     return getattr(jaxpr, "jaxpr", jaxpr), getattr(jaxpr, "consts", ())
 
 
-def _nested(values: Any) -> Iterator[Jaxpr]:
+def nested(values: Any) -> Iterator[Jaxpr]:
+    """The jaxprs among the parameters of an equation."""
     for value in values:
         if isinstance(value, Jaxpr | ClosedJaxpr):
-            yield _open(value)[0]
+            yield opened(value)[0]
         elif isinstance(value, tuple):
-            yield from _nested(value)
+            yield from nested(value)
 
 
-@_remembered
+@remembered
 def primitives(jaxpr: Jaxpr) -> frozenset[str]:
     """The names of the operations, at any depth."""
-    inner = (primitives(x) for eqn in jaxpr.eqns for x in _nested(eqn.params.values()))
+    inner = (primitives(x) for eqn in jaxpr.eqns for x in nested(eqn.params.values()))
     return frozenset(eqn.primitive.name for eqn in jaxpr.eqns).union(*inner)
 
 
@@ -69,151 +68,69 @@ def has_integer_powers(jaxpr: Jaxpr) -> bool:
     )
 
 
-def hoist(closed: ClosedJaxpr) -> tuple[Jaxpr, list[Any]]:
-    """A jaxpr with no custom derivatives, and the values of its `constvars`.
-
-    Those are the arrays that it closes over, also inside jitted functions, and the
-    numbers in its arithmetic.
-    """
-    values: dict[Var, Any] = dict(
-        zip(closed.jaxpr.constvars, closed.consts, strict=True)
-    )
-    eqns, outvars = _inline(closed.jaxpr, values)
-
-    places = [
-        (eqn.invars, i)
-        for eqn in eqns
-        if eqn.primitive.name in _ARITHMETIC
-        for i, atom in enumerate(eqn.invars)
-        if isinstance(atom, Literal)
-    ]
-    for operands, i in places if len(places) <= _MOST_SCALARS else ():
-        literal: Any = operands[i]
-        operands[i] = variable = Var(literal.aval)
-        values[variable] = np.asarray(literal.val, literal.aval.dtype)
-    jaxpr = Jaxpr(
-        list(values),
-        closed.jaxpr.invars,
-        outvars,
-        eqns,
-        closed.jaxpr.effects,
-        closed.jaxpr.debug_info,
-    )
-    return jaxpr, list(values.values())
-
-
-def _inline(
-    jaxpr: Jaxpr, values: dict[Var, Any] | None
-) -> tuple[list[JaxprEqn], list[Atom]]:
-    """New equations and outputs, with each custom derivative's function in its place.
-
-    Given `values`, jitted closures are inlined too, and their arrays are added to it.
-    """
-    eqns: list[JaxprEqn] = []
-
-    def splice(jaxpr: Jaxpr, renamed: dict[Any, Atom]) -> list[Atom]:
-        def read(atoms: Sequence[Atom]) -> list[Atom]:
-            return [x if isinstance(x, Literal) else renamed.get(x, x) for x in atoms]
-
-        for eqn in jaxpr.eqns:
-            name, operands = eqn.primitive.name, read(eqn.invars)
-            if name in CUSTOM_DERIVATIVES or (values is not None and _has_closure(eqn)):
-                body, consts = _open(
-                    eqn.params.get("call_jaxpr") or eqn.params["jaxpr"]
-                )
-                held = [Var(x.aval) for x in body.constvars]
-                if values is not None:
-                    values.update(zip(held, consts, strict=True))
-                inputs = [*body.constvars, *body.invars], held + operands
-                outputs = splice(body, dict(zip(*inputs, strict=True)))
-            else:
-                outputs = [Var(x.aval) for x in eqn.outvars]
-                params = {k: _without_rules(x) for k, x in eqn.params.items()}
-                eqns.append(
-                    eqn.replace(invars=operands, outvars=outputs, params=params)
-                )
-            renamed.update(zip(eqn.outvars, outputs, strict=True))
-        return read(jaxpr.outvars)
-
-    return eqns, splice(jaxpr, {})
-
-
-def _has_closure(eqn: JaxprEqn) -> bool:
-    """Whether this calls a jitted closure, and loses no sharding by being inlined."""
-    if eqn.primitive.name != "jit":
-        return False
-    body, consts = _open(eqn.params["jaxpr"])
-    shardings = (*eqn.params["in_shardings"], *eqn.params["out_shardings"])
-    if any(isinstance(x, jax.sharding.Sharding) for x in shardings):
-        return False
-    return len(consts) > 0 or any(map(_has_closure, body.eqns))
-
-
-def _without_rules(param: Any) -> Any:
-    if all(primitives(x).isdisjoint(CUSTOM_DERIVATIVES) for x in _nested([param])):
-        return param
-    if isinstance(param, tuple):
-        return getattr(type(param), "_make", tuple)(map(_without_rules, param))
-    jaxpr = _open(param)[0]
-    eqns, outvars = _inline(jaxpr, None)
-    new = jaxpr.replace(eqns=eqns, outvars=outvars)
-    return new if jaxpr is param else param.replace(jaxpr=new)
-
-
-@_remembered
+@remembered
 def summarise(jaxpr: Jaxpr) -> Summary:
-    words: list[Any] = []
-    objects: list[Any] = []
+    text = _Text()
+    numbers: dict[Any, Any] = {}
+    for number, variable in enumerate([*jaxpr.constvars, *jaxpr.invars]):
+        numbers[variable] = number
+        text.add_type(variable.aval)
+    for position, eqn in enumerate(jaxpr.eqns):
+        text.words.append((eqn.primitive.name, *eqn.params))
+        text.objects += [eqn.primitive, eqn.ctx]
+        text.add_atoms(eqn.invars, numbers)
+        for name, value in eqn.params.items():
+            if name == "callback":
+                text.objects.append(Callback(value))
+            else:
+                text.add(value)
+        numbers |= {x: (position, i) for i, x in enumerate(eqn.outvars)}
+    text.add_atoms(jaxpr.outvars, numbers)
+    digest = hashlib.sha256(repr(text.words).encode()).digest()
+    return Summary(digest, tuple(text.objects))
 
-    def write(value: Any) -> None:
+
+class _Text:
+    """A summary in the making."""
+
+    def __init__(self) -> None:
+        self.words: list[Any] = []
+        self.objects: list[Any] = []
+
+    def add(self, value: Any) -> None:
         if value is None or type(value) in (bool, int, float, str):
-            words.append(value)
+            self.words.append(value)
         elif isinstance(value, tuple | list):
-            words.append(("sequence", len(value)))
+            self.words.append(("sequence", len(value)))
             for item in value:
-                write(item)
+                self.add(item)
         elif isinstance(value, np.dtype | enum.Enum):
-            words.append(repr(value))
+            self.words.append(repr(value))
         elif isinstance(value, Jaxpr | ClosedJaxpr):
-            body, consts = _open(value)
-            words.append((inner := summarise(body)).digest)
-            objects.extend(inner.objects)
-            write(list(consts))
+            body, consts = opened(value)
+            self.words.append((inner := summarise(body)).digest)
+            self.objects += inner.objects
+            self.add(list(consts))
         elif _is_readable_array(value):
             array = np.asarray(value)
             digest = hashlib.sha256(array.tobytes()).digest()
-            words.append((array.shape, array.dtype.name, digest))
+            self.words.append((array.shape, array.dtype.str, digest))
         else:
-            words.append(...)
-            objects.append(by_value(value))
+            self.words.append(...)
+            self.objects.append(by_value(value))
 
-    def write_type(aval: Any) -> None:
-        words.append((getattr(aval, "shape", None), str(getattr(aval, "dtype", None))))
-        objects.append(aval)
+    def add_type(self, aval: Any) -> None:
+        self.words.append(getattr(aval, "shape", None))
+        self.objects.append(aval)
 
-    numbers = {x: i for i, x in enumerate([*jaxpr.constvars, *jaxpr.invars])}
-
-    def write_atoms(atoms: Sequence[Atom]) -> None:
-        words.append([None if isinstance(x, Literal) else numbers[x] for x in atoms])
+    def add_atoms(self, atoms: Sequence[Atom], numbers: dict[Any, Any]) -> None:
         for atom in atoms:
             if isinstance(atom, Literal):
-                write_type(atom.aval)
-                write(np.asarray(atom.val))
-
-    for variable in numbers:
-        write_type(variable.aval)
-    for position, eqn in enumerate(jaxpr.eqns):
-        words.append((eqn.primitive.name, *eqn.params))
-        objects += [eqn.primitive, eqn.ctx]
-        write_atoms(eqn.invars)
-        for name, value in eqn.params.items():
-            if name == "callback":
-                objects.append(Callback(value))
+                self.add_type(atom.aval)
+                self.add(np.asarray(atom.val))
             else:
-                write(value)
-        numbers |= {x: (position, i) for i, x in enumerate(eqn.outvars)}
-    write_atoms(jaxpr.outvars)
-    return Summary(hashlib.sha256(repr(words).encode()).digest(), tuple(objects))
+                self.words.append(numbers[atom])
+        self.words.append(len(atoms))
 
 
 def _is_readable_array(value: Any) -> bool:

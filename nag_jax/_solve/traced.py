@@ -14,6 +14,7 @@ from jax.core import eval_jaxpr
 from jax.extend.core import ClosedJaxpr, Jaxpr
 
 from nag_jax._solve import jaxprs
+from nag_jax._solve.hoisting import hoist
 from nag_jax._trees import Tree
 
 
@@ -80,7 +81,7 @@ class Recording:
         Custom derivatives are Python code that cannot be compared, so they are left
         out. If there are any, record the derivative that you need instead.
         """
-        jaxpr, closure = jaxprs.hoist(self._closed)
+        jaxpr, closure = hoist(self._closed)
         run = jax.jit(functools.partial(_run, jaxpr))
         if _is_debugged():
             run = lambda _, args: jax.tree.leaves(self(*args))  # noqa: E731

@@ -68,15 +68,16 @@ def test_what_the_loss_reads_may_change(solve, compilations):
 
 
 @both_drivers
-def test_a_dropped_closure_is_freed(solve):
+def test_a_dropped_closure_is_freed(solve, request):
     def fit():
         centre = jnp.array([1.0, 2.0])
         solve(lambda x: distance(x, centre), monitor=lambda x: distance(x, centre))
         return weakref.ref(centre)
 
-    dropped = fit()
-    gc.collect()
-    assert dropped() is None
+    fit()
+    request.addfinalizer(gc.enable)
+    gc.disable()  # Large arrays must not wait for a collection.
+    assert fit()() is None
 
 
 def test_code_for_dropped_losses_goes_first(monkeypatch):

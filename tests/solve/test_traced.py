@@ -25,12 +25,22 @@ def in_scan(function):
     return lambda x: lax.scan(lambda x, _: (function(x), None), x, length=2)[0]
 
 
+def in_while(function):
+    return lambda x: lax.while_loop(lambda y: y[0] < 9 * x[0], function, x)
+
+
+def in_cond(function):
+    return lambda x: lax.cond(x[0] > 1, function, lambda x: x + 1, x)
+
+
 CLOSURES = {
     "array": lambda a: lambda x: x * a,
     "numpy": lambda a: lambda x: x * np.asarray(a),
     "float": lambda a: lambda x: x * float(np.asarray(a)[0]),
     "jitted": lambda a: jax.jit(lambda x: jax.jit(lambda y: y * a)(x) - a),
     "scan": lambda a: in_scan(lambda x: x * a),
+    "jitted in scan": lambda a: in_scan(jax.jit(lambda x: x * a)),
+    "jitted in while and cond": lambda a: in_while(in_cond(jax.jit(lambda x: x + a))),
     "relu": lambda a: lambda x: jax.nn.relu(x * a) + in_scan(jax.nn.relu)(x - a),
     "solve": lambda a: lambda x: jnp.linalg.solve(jnp.diag(a), x),
     "checkpoint": lambda a: jax.checkpoint(lambda x: jnp.sin(x * a)),
@@ -62,7 +72,7 @@ VARIANTS = {
     "operands": lambda k: lambda x: (x - x[::-1], x[::-1] - x)[k],
     "structure": lambda k: lambda x: {"ab"[k]: x},
     "number in a loop": lambda k: in_scan(lambda x: x + k),
-    "array in a loop": lambda k: in_scan(jax.jit(lambda x: x + np.full(2, k))),
+    "buried array": lambda k: jax.checkpoint(jax.jit(lambda x: x + np.full(2, k))),
     "callback": lambda k: on_host(lambda x: x + k),
     "print": lambda k: lambda x: jax.debug.print("ab"[k] + "{}", x),
     "report": lambda k: lambda x: jax.debug.callback(lambda x: print(k), x),
