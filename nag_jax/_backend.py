@@ -59,6 +59,14 @@ def capacity(devices: int = 1) -> int:
     return jax.process_count() * host_memory()
 
 
+def loss_precision() -> str | None:
+    """For the products in a loss: the user's choice, or else full precision."""
+    chosen = jax.config.values["jax_default_matmul_precision"]
+    # A CPU is exact by default, and after JAX 0.10 asking for more slows it down.
+    slows = uses("default_precision") and on_cpu() and jax.__version_info__ >= (0, 11)
+    return chosen or (None if slows else "highest")
+
+
 def length_multiple(size: int) -> int:
     """XLA does not vectorise a loop that its threads cannot split evenly."""
     return _LENGTH_MULTIPLE if uses("padding") and size > _LARGEST_UNPADDED else 1

@@ -10,9 +10,9 @@ from jax import Array, lax
 from nag_jax._solve.task import Task
 
 _GOLDEN = 2654435761  # Knuth's multiplier for hashing: 2³² over the golden ratio.
-# Scaling by these powers of two brings any float64 well within float32's range.
-_EXPONENTS = (512, 256, 128, 64)
-_FLOAT32 = {"exponent_bits": 8, "mantissa_bits": 23}
+# Scaling up or down by each of these powers of two cuts a float64's range of exponents
+# to a third, which leaves it well within float32's.
+_EXPONENTS = (682, 228, 76)
 _FLOAT32_PARTS = 3  # To hold 53 bits.
 
 
@@ -48,25 +48,22 @@ def _words(x: Array) -> Array:
         return _scramble(_words(x.real)) + _words(x.imag)
     if not jnp.issubdtype(x.dtype, jnp.floating):
         words = x.astype(jnp.uint32)
-        return words + _scramble(_words_above(x)) if x.dtype.itemsize > 4 else words
+        high = (x >> 32).astype(jnp.uint32) if x.dtype.itemsize > 4 else words
+        return _scramble(high) + words
     if x.dtype.itemsize <= 4:
         return lax.bitcast_convert_type(x.astype(jnp.float32), jnp.uint32)
     words = jnp.zeros_like(x, jnp.uint32)
     for exponent in _EXPONENTS:
-        power = 2.0**exponent
-        large, small = jnp.abs(x) > power, jnp.abs(x) < 1 / power
+        power, edge = 2.0**exponent, 2.0 ** (exponent // 2)
+        large, small = jnp.abs(x) > edge, jnp.abs(x) < 1 / edge
         x *= jnp.where(large, 1 / power, jnp.where(small, power, 1))
         words = 4 * words + 2 * large.astype(jnp.uint32) + small
     for _ in range(_FLOAT32_PARTS):
-        part = lax.reduce_precision(x, **_FLOAT32)
-        # The sign of the NaN from inf − inf would depend on the platform.
-        words, x = _scramble(words) + _words(part.astype(jnp.float32)), x - part
-        x = jnp.where(jnp.isnan(x), 0, x)
+        bits = _words(x.astype(jnp.float32))
+        words = _scramble(words) + bits
+        # Without the last bit set, XLA may skip the rounding and leave no remainder.
+        x -= lax.bitcast_convert_type(bits | 1, jnp.float32).astype(x.dtype)
     return words
-
-
-def _words_above(x: Array) -> Array:
-    return (x >> 32).astype(jnp.uint32)
 
 
 def _scramble(words: Array) -> Array:

@@ -13,6 +13,7 @@ import jax
 from jax.core import eval_jaxpr
 from jax.extend.core import ClosedJaxpr, Jaxpr
 
+from nag_jax import _backend
 from nag_jax._solve import jaxprs
 from nag_jax._solve.hoisting import hoist
 from nag_jax._trees import Tree
@@ -55,8 +56,7 @@ class Recording:
             outputs, self._outputs = jax.tree.flatten(function(*args))
             return outputs
 
-        precision = jax.config.values["jax_default_matmul_precision"] or "highest"
-        with jax.default_matmul_precision(precision):
+        with jax.default_matmul_precision(_backend.loss_precision()):
             self._closed: ClosedJaxpr = jax.make_jaxpr(flat)(*examples)
         self._function = function
         self.primitives = jaxprs.primitives(self._closed.jaxpr)

@@ -14,7 +14,7 @@ import pytest
 from jax import lax
 from numpy.testing import assert_allclose, assert_array_equal
 
-from nag_jax import Status, minimize, nag, sweep
+from nag_jax import Status, _backend, minimize, nag, sweep
 from nag_jax._solve import compiled, lanes
 from nag_jax._solve.model import take_apart
 from nag_jax._solve.task import evaluate, make_task
@@ -145,7 +145,9 @@ def test_large_numpy_data_go_to_the_device_once():
     assert [isinstance(x, jax.Array) for x in jax.tree.leaves(task)] == [True] * 2
 
 
-def test_products_are_at_full_precision_unless_the_user_chose():
+def test_products_are_at_full_precision_unless_the_user_chose(monkeypatch):
+    monkeypatch.setattr(_backend, "on_cpu", lambda: False)
+
     def lowered():
         task = task_for(lambda x: jnp.sum(np.eye(2) @ x))
         lines = jax.jit(evaluate).lower(task, START).as_text().splitlines()
