@@ -35,6 +35,13 @@ def is_masked(node: Any) -> bool:
     return isinstance(node, optax.MaskedNode)
 
 
+def is_flattened(vector: Tree, tree: Tree) -> bool:
+    """Whether `vector` is what `optax.flatten` would make of some other `tree`."""
+    if not is_array(vector) or (is_array(tree) and tree.ndim == 1):
+        return False
+    return vector.shape == (sum(map(np.size, jax.tree.leaves(tree))),)
+
+
 def is_traced(tree: Tree) -> bool:
     return any(isinstance(leaf, Tracer) for leaf in jax.tree.leaves(tree))
 

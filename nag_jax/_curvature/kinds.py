@@ -45,7 +45,7 @@ def choose(
     row_bytes = size * dtype.itemsize
     _checks.check_fits(
         f"memory_size={memory_size!r} for {size:,} parameters",
-        row_bytes * (size if dense else 2 * pairs),
+        dtype.itemsize * (size**2 if dense else pairs * (2 * size + pairs)),
         lambda available: _checks.suggest_pairs(available, row_bytes, automatic),
         devices,
     )

@@ -54,6 +54,7 @@ def ssnaq(
 
     Args:
         momentum: In [0, 1). The look-ahead goes at most this fraction of the last step.
+            It is not a learning rate: this method has none.
         memory_size: "dense" for a full inverse Hessian, a number of pairs for limited
             memory, or "auto": dense up to 4,096 parameters and limited above.
     """

@@ -22,7 +22,14 @@ from nag_jax._optax.layout import Layout, place, vector_sharding
 from nag_jax._optax.states import QuasiNewtonState, header, pack
 from nag_jax._search import iteration
 from nag_jax._search.method import Method
-from nag_jax._trees import Tree, is_masked, is_traced, zeros_like
+from nag_jax._trees import (
+    Tree,
+    is_flattened,
+    is_masked,
+    is_traced,
+    standard_promotion,
+    zeros_like,
+)
 
 _CALL = (
     "    value, grads = jax.value_and_grad(loss)(params)\n"
@@ -45,6 +52,7 @@ def transformation(
     )
 
 
+@standard_promotion()
 def _init(method: Method, memory_size: MemorySize, params: Tree) -> QuasiNewtonState:
     _checks.check_inexact("params", params)
     layout, sharding = Layout.of(params), vector_sharding(params)
@@ -89,6 +97,7 @@ def _allocate(
     return rest._replace(search=search)
 
 
+@standard_promotion()
 def _update(
     method: Method,
     momentum: Any,
@@ -113,14 +122,15 @@ def _update(
             f"make a new one with {method.name}'s init."
         )
 
-    # Inside `masked` or `partition`, `grad` and `value_fn` are for the whole tree.
-    masked = any(map(is_masked, jax.tree.leaves(params, is_leaf=is_masked)))
-    if masked:
+    # Inside `masked`, `partition` or `flatten`, `grad` and `value_fn` are for the
+    # caller's tree.
+    wrapped = any(map(is_masked, jax.tree.leaves(params, is_leaf=is_masked)))
+    if wrapped := wrapped or is_flattened(updates, grad):
         grad = None
     elif grad is not None:
         _checks.check_alike(updates=updates, grad=grad)
     call = stepping.Call(updates, params, value, grad, jnp.asarray(loss_changed, bool))
-    if value_fn is None or masked:
+    if value_fn is None or wrapped:
         return stepping.single_step(method, momentum, state, call, value_fn is not None)
     keywords = _keywords_for(value_fn, extra_args)
     return stepping.whole_iteration(method, momentum, state, call, value_fn, keywords)

@@ -9,13 +9,21 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from jax import Array
+from jax.flatten_util import ravel_pytree
 
 from nag_jax import _checks
 from nag_jax._optax.layout import Layout
 from nag_jax._optax.states import NagIterateState, NagState, QuasiNewtonState, unpack
 from nag_jax._search.state import largest
 from nag_jax._status import Status
-from nag_jax._trees import Tree, combine, find, is_masked
+from nag_jax._trees import (
+    Tree,
+    combine,
+    find,
+    is_flattened,
+    is_masked,
+    standard_promotion,
+)
 
 _MISMATCH = (
     " The gradients do not match the loss, so steps are judged by slopes alone. That is"
@@ -103,7 +111,8 @@ def diagnostics(state: optax.OptState) -> Diagnostics:
 
 
 def _nag_diagnostics(state: NagState) -> Diagnostics:
-    count, unknown = state.count, jnp.full_like(state.next_momentum, jnp.nan)
+    with jax.debug_nans(False):
+        count, unknown = state.count, jnp.full_like(state.next_momentum, jnp.nan)
     no = jnp.zeros_like(count, bool)
     finite = ~no
     for leaf in jax.tree.leaves(state.velocity):
@@ -161,6 +170,7 @@ def _shift(params: Tree, state: NagState, momentum: Array) -> Tree:
     return _replace_owned(params, state.velocity, shifted)
 
 
+@standard_promotion()
 def _replace_owned(
     params: Tree, template: Tree, replace: Callable[[list, list], list]
 ) -> Tree:
@@ -176,8 +186,13 @@ def _replace_owned(
         if not any(path[:depth] in masked for depth in range(len(path) + 1))
     ]
     old, ours = [leaves[i] for i in owned], jax.tree.leaves(template)
-    _checks.check_alike(state=ours, params=old)
-    for i, leaf in zip(owned, replace(old, ours), strict=True):
+    if is_flattened(template, params):
+        vector, unravel = ravel_pytree(old)
+        new = unravel(replace([vector], ours)[0])
+    else:
+        _checks.check_alike(state=ours, params=old)
+        new = replace(old, ours)
+    for i, leaf in zip(owned, new, strict=True):
         leaves[i] = leaf
     return jax.tree.unflatten(structure, leaves)
 

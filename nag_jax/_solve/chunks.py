@@ -129,6 +129,7 @@ def _next_size(size: int, seconds: float) -> int:
     return max(1, int(size * min(_CHUNK_SECONDS / max(seconds, 1e-9), _GROWTH)))
 
 
+@own_settings()
 def _with_traced_bar(advance: Advance, carry: Carry, max_evals: Any) -> Carry:
     bar = Progress(wanted=True)
 

@@ -120,7 +120,11 @@ def _step(
     value, aux, grad = evaluate(task, at)
 
     # Ours take one evaluation at a time; an Optax line search calls the loss itself.
-    keywords: dict[str, Any] = {"value_fn": lambda params: task.loss(params)[0]}
+    def value_fn(trial: Tree) -> Array:
+        # Its step size may have widened the dtypes that the loss was traced for.
+        return task.loss(optax.tree.cast_like(trial, params))[0]
+
+    keywords: dict[str, Any] = {"value_fn": value_fn}
     if find(QuasiNewtonState, old):
         keywords = {"loss_changed": carry.loss_changed}
     updates, new = optimizer.update(

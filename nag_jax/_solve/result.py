@@ -14,7 +14,7 @@ from nag_jax._solve.loop import Carry, reading
 from nag_jax._solve.model import Model
 from nag_jax._solve.task import Task
 from nag_jax._status import Status
-from nag_jax._trees import Tree, is_array, is_traced
+from nag_jax._trees import Tree, is_array, is_traced, standard_promotion
 
 _MOST_ROWS = 50  # A screenful. A larger sweep prints a summary,
 _SUMMARY_ROWS = 10  # with this many of its best lanes.
@@ -149,6 +149,7 @@ def _lane_name(momentum: np.ndarray | None, index: tuple[Any, ...]) -> str:
     return f"mu={momentum[index]:g}{start}"
 
 
+@standard_promotion()
 def make_result(task: Task, model: Model, carry: Carry) -> Result:
     best, lanes = carry.state.best, carry.status.ndim
     one_lane = jax.tree.map(

@@ -21,10 +21,17 @@ def suggested_size(refusal):
 
 
 @pytest.mark.parametrize("factory", [nag_jax.ssnaq, nag_jax.mnaq, nag_jax.naq])
-@pytest.mark.parametrize("memory_size", ["dense", 10**6])
-def test_a_state_that_cannot_fit_is_refused(factory, memory_size):
-    params = jnp.zeros(2 * 10**6, jnp.float32)
-    with pytest.raises(MemoryError, match="16,000,000,000,000 bytes") as refusal:
+@pytest.mark.parametrize(
+    ("size", "memory_size", "needed"),
+    [
+        (2 * 10**6, "dense", "16,000,000,000,000"),
+        (2 * 10**6, 10**6, "20,000,000,000,000"),
+        (2, 10**6, "4,000,016,000,000"),  # The pairs' products with each other.
+    ],
+)
+def test_a_state_that_cannot_fit_is_refused(factory, size, memory_size, needed):
+    params = jnp.zeros(size, jnp.float32)
+    with pytest.raises(MemoryError, match=f"{needed} bytes") as refusal:
         factory(memory_size=memory_size).init(params)
     jax.eval_shape(factory(memory_size=suggested_size(refusal)).init, params)
 

@@ -214,19 +214,22 @@ def with_aux(x, centre, doubled=False):
     return value, -value
 
 
-@both_drivers
+@pytest.mark.parametrize(
+    "solve",
+    [
+        partial(minimize, optimizer=DESCENT(momentum=0.0)),
+        partial(sweep, momentum=[0.0], optimizer=DESCENT),
+    ],
+    ids=DRIVERS,
+)
 def test_the_best_validated_point_competes_with_new_readings(solve):
-    solve = partial(solve, with_aux, has_aux=True, monitor=watch)
+    solve = partial(solve, with_aux, START, has_aux=True, monitor=watch, gtol=1e-10)
     first = solve(args=(1.0,))
     assert_array_equal(first.params, 0.5)  # The first step lands there.
-    if first.momentum is not None:
-        whole = partial(sweep, with_aux, START, [0.0, 0.1], DESCENT, has_aux=True)
-        first = whole(args=(1.0,), monitor=watch, gtol=1e-10)
-    second = solve(args=(3.0,), state=first)
+    second = solve(args=(3.0,), state=first).best()
     assert_array_equal(second.params, 0.5)
-    assert_allclose(
-        [second.value, second.aux, second.grad_norm], [12.5, -12.5, 50**0.5]
-    )
+    readings = second.value, second.aux, second.grad_norm
+    assert_allclose(readings, [12.5, -12.5, 50**0.5])
 
 
 def test_resuming_never_returns_old_readings():
