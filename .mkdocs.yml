@@ -8,6 +8,7 @@ nav:
   - Getting started: index.md
   - Which optimizer: choosing.md
   - Recipes: recipes.md
+  - Repeat calls: calls.md
   - Checkpoints: checkpoints.md
   - Statuses: status.md
   - Algorithms: algorithms.md
