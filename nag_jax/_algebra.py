@@ -24,3 +24,20 @@ def ratio(numerator: Array | float, denominator: Array) -> Array:
 
 def finite_or_zero(x: Array) -> Array:
     return jnp.where(jnp.isfinite(x), x, 0)
+
+
+def squares_in_range(x: Array) -> list[Array]:
+    """x² at three scales, of which one neither overflows nor underflows."""
+    factor = _range_factor(x)
+    return [x * x, (x * factor) ** 2, (x / factor) ** 2]
+
+
+def norm_from(plain: Array, raised: Array, lowered: Array) -> Array:
+    """A norm over the whole range of its dtype, from the sums of `squares_in_range`."""
+    factor = _range_factor(plain)
+    norm = jnp.where(plain < 1 / factor, jnp.sqrt(raised) / factor, jnp.sqrt(plain))
+    return jnp.where(plain > factor, jnp.sqrt(lowered) * factor, norm)
+
+
+def _range_factor(x: Array) -> float:
+    return 2.0 ** (5 * jnp.finfo(x.dtype).maxexp // 8)

@@ -1,6 +1,9 @@
 """How a run stands, and what to do about it."""
 
 import enum
+from typing import Any
+
+import numpy as np
 
 
 class Status(enum.IntEnum):
@@ -39,21 +42,21 @@ _MESSAGES = {
         "is no learning rate to lower: the first argument is the momentum."
     ),
     Status.CONVERGED: (
-        "Converged: the gradient is within gtol, or zero to the working precision."
+        "Converged: the gradient is within gtol, or this is a minimum at the working "
+        "precision, where no smaller gradient can be had."
     ),
     Status.STALLED: (
-        "Stalled: no step lowers the loss, but the gradient is not small. The loss may "
-        "have a kink or an edge here, or too few digits: try float64 "
-        "(jax_enable_x64) and, on a GPU or TPU, compute the loss under "
-        "jax.default_matmul_precision('highest')."
+        "Stalled: the optimizer makes no progress, but this is not a smooth minimum. "
+        "The loss may have a kink or an edge here, or too few digits: in float32, try "
+        "float64 (jax_enable_x64). A first-order optimizer may need another rate."
     ),
     Status.NON_FINITE: (
         "The loss or its gradient is NaN or too large to represent. Check the start "
         "and the data; with a first-order optimizer, lower the learning rate."
     ),
     Status.UNBOUNDED: (
-        "The loss seems unbounded below, or the parameters are diverging. Check the "
-        "sign of the loss, or add a penalty."
+        "The loss has no finite minimum this way: it goes on falling as the parameters "
+        "grow. Check the sign of the loss, or add a penalty."
     ),
     Status.GRADIENT_MISMATCH: (
         "The gradient does not match the loss: the loss rises where the gradient says "
@@ -73,3 +76,32 @@ _MESSAGES = {
     Status.STOPPED: f"Stopped by the callback. {_RESUME}",
     Status.INTERRUPTED: f"Interrupted. {_RESUME}",
 }
+_FLAT = (
+    "Stalled: the loss is flat around the start, so nothing shows the way down. Start "
+    "where the loss depends on the parameters."
+)
+_UNDERFLOW = (
+    "Stalled: the loss is so small that its changes underflow. Multiply it by a large "
+    "constant, or use float64 (jax_enable_x64)."
+)
+
+
+def underflow_level(dtype: Any) -> float:
+    """A loss below this cannot show a gain of ε² of itself."""
+    limits = np.finfo(dtype)
+    return float(limits.tiny) / float(limits.eps) ** 2
+
+
+def describe(status: Any, loss: Any, grad_norm: Any) -> Any:
+    """Each run's message, with the cause of a stall where its readings show one."""
+    loss = np.asarray(loss)
+
+    def message(code: int, faint: bool, flat: bool) -> str:
+        if code != Status.STALLED or not (faint or flat):
+            return Status(code).message
+        return _UNDERFLOW if faint else _FLAT
+
+    faint = np.abs(loss) < underflow_level(loss.dtype)
+    return np.frompyfunc(message, 3, 1)(
+        np.asarray(status), faint, np.asarray(grad_norm) == 0
+    )

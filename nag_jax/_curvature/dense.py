@@ -90,7 +90,7 @@ class Dense:
         anywhere = in_any_lane(wanted)
         values = lax.cond(
             anywhere,
-            lambda: diagonal() ** (1 / self.PRODUCTS),
+            lambda: diagonal() ** (2 // self.PRODUCTS),
             lambda: self.products[0],
         )
 

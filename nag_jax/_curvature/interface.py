@@ -11,12 +11,15 @@ import numpy as np
 from jax import Array
 from jax.typing import DTypeLike
 
+from nag_jax._backend import repeat_in_place
+from nag_jax._trees import in_any_lane
+
 # Picks φ and τ of the Broyden family (see `dense`) from b, h and the size n.
 SelfScaling = Callable[[Array, Array, int], tuple[Array, Array]]
 
 
 class Pair(NamedTuple):
-    """q = of_change·(g' − g) + of_gradient·g + of_step·p, with g at the origin.
+    """q = of_change·(g' − g) + of_gradient·g + of_step·p/s², with g at the origin.
 
     Keeping the weights lets storage derive Hq from its one product with g'.
     """
@@ -26,6 +29,9 @@ class Pair(NamedTuple):
     of_change: Array | float = 1.0
     of_gradient: Array | float = 0.0
     of_step: Array | None = None
+    seldom: bool = (
+        False  # Whether `of_step` is often zero, so that its product can wait.
+    )
 
 
 class Secant(NamedTuple):
@@ -44,6 +50,7 @@ class Secant(NamedTuple):
     at_origin: Array
     moved: Array  # Whether the origin moves to the point received,
     extension: Array | float  # and by what multiple of p beyond it.
+    units: Array  # s
     size: int  # The number of parameters.
 
     @property
@@ -52,7 +59,7 @@ class Secant(NamedTuple):
         change = self._change(self.incoming, self.at_origin)
         if self.pair.of_step is None:
             return change
-        return change + self.pair.of_step * self.step
+        return change + self._damping()
 
     @property
     def gradient(self) -> Array:
@@ -67,12 +74,22 @@ class Secant(NamedTuple):
         self, multiply: Callable[[Array], Array], of_origin: Array
     ) -> tuple[Array, Array]:
         """`multiply` of `change` and of `gradient`, from one call of it."""
-        if self.pair.of_step is not None:
+        of_step = self.pair.of_step
+        if of_step is not None and not self.pair.seldom:
             both = multiply(jnp.stack([self.change, self.gradient]))
             return both[..., 0, :], both[..., 1, :]
         incoming = multiply(self.incoming)
         change = self._change(incoming, of_origin)
+        if of_step is not None:
+            change = repeat_in_place(
+                in_any_lane(of_step != 0),
+                lambda turn, x: x + multiply(jnp.where(turn == 0, self._damping(), 0)),
+                change,
+            )
         return change, self.at_next_origin(incoming, of_origin)
+
+    def _damping(self) -> Array:
+        return self.pair.of_step * (self.step / self.units) / self.units
 
     def _change(self, incoming: Array, at_origin: Array) -> Array:
         pair = self.pair
@@ -103,7 +120,7 @@ class Curvature(Protocol):
     def reset(
         self, wanted: Array, scalar: Array, diagonal: Callable[[], Array]
     ) -> Self:
-        """If `wanted`, start again from `diagonal()`, or else `scalar` times I."""
+        """If `wanted`, start again from `diagonal()`², or else `scalar` times I."""
         ...
 
     def learn(

@@ -3,31 +3,33 @@
 import jax.numpy as jnp
 from jax import Array
 
-from nag_jax._algebra import norms
 from nag_jax._backend import sums
 
 # A longer first step can leave the basin that the start was chosen to lie in.
 _FIRST_STEP = 0.01
 # The variance of log|w| is about 1.2 in a random initialisation.
 _SPREAD_BY_CHANCE = 2
+# So few parameters are usually physical ones, whose sizes hint at their units.
+_FEW_PARAMETERS = 32
 
 
 def first_length(norm: Array) -> Array:
     return _FIRST_STEP * jnp.maximum(norm, 1)
 
 
-def uniform(norm: Array, grad_norm: Array) -> Array:
-    """The multiple of I that gives a step of `first_length`."""
-    tiny = float(jnp.finfo(norm.dtype).tiny) ** 0.5
-    return first_length(norm) / jnp.maximum(grad_norm, tiny)
+def giving(length: Array, grad_norm: Array) -> Array:
+    """The multiple of I that gives a step of this length."""
+    return length / jnp.maximum(grad_norm, float(jnp.finfo(length.dtype).tiny) ** 0.5)
 
 
-def by_parameter(params: Array, gradient: Array, trust: Array) -> Array:
-    """A diagonal H that takes each parameter's size for its unit, if `trust` is set.
+def units(params: Array, size: int) -> Array:
+    """Each parameter's size, as a guess at its unit.
 
     Physical parameters can differ by orders of magnitude, whereas the sizes of random
     weights mean nothing. So sizes count only as far as their spread exceeds chance.
     """
+    if size > _FEW_PARAMETERS:
+        return jnp.ones_like(params)
     nonzero = params != 0
     logs = jnp.log(jnp.where(nonzero, jnp.abs(params), 1))
     count, total, squares = sums(nonzero.astype(params.dtype), logs, logs**2)
@@ -36,9 +38,6 @@ def by_parameter(params: Array, gradient: Array, trust: Array) -> Array:
     # A parameter at zero has no size, and is given at least the unit 1.
     logs = jnp.where(nonzero, logs - mean, jnp.maximum(-mean, 0))
     spread = squares / count - mean**2
-    weight = jnp.where(
-        trust & (spread > _SPREAD_BY_CHANCE), 1 - _SPREAD_BY_CHANCE / spread, 0
-    )
+    weight = jnp.where(spread > _SPREAD_BY_CHANCE, 1 - _SPREAD_BY_CHANCE / spread, 0)
     widest = jnp.finfo(params.dtype).maxexp / 8  # Keeps fourth powers finite.
-    unit = jnp.exp(jnp.clip(weight * logs, -widest, widest))
-    return uniform(*norms(params / unit, gradient * unit)) * unit**2
+    return jnp.exp(jnp.clip(weight * logs, -widest, widest))

@@ -82,7 +82,7 @@ class Mnaq(Method):
 
     def pair(self, search: Search, trial: Trial, outcome: Outcome) -> Pair:
         """q = q₀ + ξp, with ξ = ω‖∇E(w)‖ + max(−pᵀq₀/pᵀp, 0)."""
-        grad_norm, squared_length = search.iterate.grad_norm, trial.length**2
+        grad_norm, squared_length = search.iterate.steepness, trial.length**2
         shift = (
             jnp.where(grad_norm > _FLAT_GRADIENT, _OMEGA, _OMEGA_WHEN_FLAT) * grad_norm
         )
@@ -117,7 +117,9 @@ class Mnaq(Method):
             )
             forced &= guards.loss_changes < _STEADY_LOSS
 
-        measured = _LIPSCHITZ_FACTOR * norms(secant.change)[0] / trial.length
+        measured = (
+            _LIPSCHITZ_FACTOR * norms(secant.change * secant.units)[0] / trial.length
+        )
         known = secant.pair.usable & jnp.isfinite(measured)
         memory = {
             "lipschitz": jnp.where(known, measured, lipschitz),

@@ -4,7 +4,7 @@ From the iterate w, its last step p and the inverse Hessian H, an iteration is
 
     y = w + tp with |t| ≤ μ,   g ≈ ∇E(y),   d = −Hg     `look_ahead`
     p = αd,   w' = y + p                                `plan`
-    q = ∇E(w') − g, damped                              `pair`
+    q = ∇E(w') − g, damped, + ξp/s²                     `pair`, `vanishing_shift`
     H' = the Broyden update with φ and τ                `self_scaling`
 """
 
@@ -17,12 +17,22 @@ from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
 from nag_jax._algebra import ratio
+from nag_jax._convergence.state import FEW_PARAMETERS
 from nag_jax._curvature.dense import misalignment
 from nag_jax._curvature.interface import Pair, Secant, SelfScaling
 from nag_jax._curvature.scaling import first_length
 from nag_jax._optax.adapter import MemorySize, transformation
-from nag_jax._search.method import Lookahead, Method, Outcome, Plan, Search, Trial
+from nag_jax._search.method import (
+    Lookahead,
+    Method,
+    Outcome,
+    Plan,
+    Rescale,
+    Search,
+    Trial,
+)
 from nag_jax._search.state import Phase
+from nag_jax._search.warm_up import warm_up
 
 # Bounds on `Trial.cubic_term`.
 _NEARLY_QUADRATIC = 0.3  # Up to here an extrapolated gradient can be trusted.
@@ -33,8 +43,18 @@ _LEAST_CURVATURE = 0.1  # Of −gᵀp, so that a straight line has a finite best
 _STEP_SIZE_CHANGES = (0.2, 5)  # One odd step must not upset the mean.
 _STEP_SIZES = (0.05, 4)  # Beyond these it is H that has to change.
 _TRUST_RADII = 3  # A first trial is at most this many times as long as recent steps.
+_FIRST_INFLATION = 100  # Of the first H, as one that is too large mends sooner.
 _BACKTRACKS = (0.1, 0.5)  # The customary bounds on an interpolated step.
 _BACKTRACK_AFTER_UPDATE = 0.7  # Mild, as the new pair has already shortened the step.
+
+_OMEGA, _OMEGA_ON_PLATEAU = 20, 100  # The second is mNAQ's, for a small gradient.
+_PLATEAU_SHARPNESS = 16  # A loss that still halves has 1e-5 of a plateau's ω.
+_SLOW = 0.01  # A run with less progress may be crawling.
+_BENT = 1e-3  # A slope that steepens by this share is not just rounded.
+_MATURE = 1000  # Evaluations. Most small fits have converged by then.
+_PROMISING = 0.5  # Of `Search.stake`.
+_LEAST_SHIFT = 0.1  # Of pᵀq. A smaller one is not worth its second product.
+_HELD_STEPS, _TEST_SPACING = 48, 3  # So that tests take a small share of the run.
 
 
 def ssnaq(
@@ -77,6 +97,29 @@ def al_baali(b: Array, h: Array, n: int) -> tuple[Array, Array]:
     return (1 - theta) / sigma, tau
 
 
+def vanishing_shift(search: Search, trial: Trial) -> Array:
+    """ξ: the paper's ω‖∇E‖, made free of scales, and strongest where progress is slow.
+
+    It keeps a step below about 1/ω of the radius R. Without it, self-scaling follows the
+    tails of a network's activations out to infinity, for no real gain.
+    """
+    iterate, guards, memory = search.iterate, search.safeguards, search.memory
+    radius = jnp.maximum(jnp.maximum(memory["reach"], guards.first_norm), 1)
+    recent = jnp.minimum(memory["progress"], 1) * search.stake
+    share = ratio(recent, guards.first_loss - iterate.loss)
+    age = jnp.minimum(search.info.n_evals.astype(share.dtype) / _MATURE, 1)
+    plateau = age**2 * jnp.exp(-_PLATEAU_SHARPNESS * memory["progress"])
+    omega = jnp.maximum(_OMEGA * jnp.sqrt(share), _OMEGA_ON_PLATEAU * plateau)
+    needed = (memory["nonconvex"] != 0) & (iterate.norm >= guards.trusted_norm)
+    return jnp.where(needed, omega * iterate.steepness / radius, 0)
+
+
+def _is_promising(search: Search, trial: Trial, outcome: Outcome) -> Array:
+    """Whether the step's line holds a real share of the loss, which no tail does."""
+    gain = trial.start_slope * (trial.start_slope / jnp.abs(trial.curvature)) / 2
+    return outcome.accepted & (gain > _PROMISING * search.stake)
+
+
 @dataclass(frozen=True)
 class Ssnaq(Method):
     name: ClassVar[str] = "ssnaq"
@@ -85,8 +128,23 @@ class Ssnaq(Method):
     powell_bound: ClassVar[float] = 0.2  # Powell's own value.
 
     def init(self, dtype: DTypeLike) -> dict[str, Array]:
-        """A running mean of the best α, and the length of recent steps."""
-        return {"step_size": jnp.ones((), dtype), "radius": jnp.zeros((), dtype)}
+        numbers = (
+            "radius",  # The length of recent steps.
+            "reach",  # ‖w/s‖ at the last promising step.
+            "progress",  # The mean fall in log E since the last half of the run.
+        )
+        counters = (
+            "warming",  # Whether the first step's length is still being found.
+            "nonconvex",  # Whether any step has curved down.
+            "held",  # Steps that ξ has held back, less a credit from the last test.
+        )
+        memory = dict.fromkeys(numbers, jnp.zeros((), dtype))
+        memory |= dict.fromkeys(counters, jnp.int32(0))
+        return memory | {"step_size": jnp.ones((), dtype)}  # A mean of the best α.
+
+    def rescale(self, search: Search, trial: Trial, outcome: Outcome) -> Rescale:
+        first = warm_up(search.memory["warming"] != 0, search, trial, outcome)
+        return Rescale(first.found_curvature, _FIRST_INFLATION * first.limit)
 
     def look_ahead(self, momentum: Array, trial: Trial, outcome: Outcome) -> Lookahead:
         """Go to the minimum along the last step, by at most ±μ of that step.
@@ -120,7 +178,14 @@ class Ssnaq(Method):
         )
         curvature = jnp.where(damped, bound * predicted, curvature)
         usable = (outcome.stepped | overshot) & ~trial.negligible & (curvature > 0)
-        return Pair(usable, curvature, kept * weight, (kept - 1) * trial.step_size)
+        usable &= search.memory["warming"] == 0
+
+        xi = vanishing_shift(search, trial)
+        shifts = xi * trial.length**2 > _LEAST_SHIFT * curvature
+        xi = jnp.where(usable & shifts & ~_is_promising(search, trial, outcome), xi, 0)
+        curvature += xi * trial.length**2
+        of_gradient = (kept - 1) * trial.step_size
+        return Pair(usable, curvature, kept * weight, of_gradient, xi, seldom=True)
 
     def plan(
         self, search: Search, trial: Trial, outcome: Outcome, secant: Secant
@@ -131,8 +196,9 @@ class Ssnaq(Method):
         step but a small H only slowly. Unit steps would be rejected four times in ten.
         """
         step_size, radius = search.memory["step_size"], search.memory["radius"]
-        descent = -trial.start_slope
-        curvature = jnp.maximum(trial.curvature, _LEAST_CURVATURE * descent)
+        warming, descent = search.memory["warming"] != 0, -trial.start_slope
+        shift = secant.pair.of_step * trial.length**2
+        curvature = jnp.maximum(trial.curvature + shift, _LEAST_CURVATURE * descent)
         best = trial.step_size * descent / curvature
         # The fourth root makes a geometric mean over about four steps.
         factor = jnp.sqrt(jnp.sqrt(jnp.clip(best / step_size, *_STEP_SIZE_CHANGES)))
@@ -141,7 +207,9 @@ class Ssnaq(Method):
         step_size = jnp.clip(
             jnp.where(informative, factor, 1) * step_size, *_STEP_SIZES
         )
-        step_size = jnp.where(search.line.phase == Phase.RESET, 1, step_size)
+        step_size = jnp.where(
+            warming | (search.line.phase == Phase.RESET), 1, step_size
+        )
 
         radius = jnp.where(
             outcome.accepted, jnp.maximum(trial.length, radius / 2), radius
@@ -149,9 +217,42 @@ class Ssnaq(Method):
         anew = outcome.new_loss | outcome.probed
         norm = jnp.where(outcome.new_loss, trial.norm, search.iterate.norm)
         radius = jnp.where(anew, jnp.maximum(first_length(norm), radius), radius)
+        first = warm_up(warming, search, trial, outcome)
+        radius = jnp.where(first.sets_limit, first.limit / _TRUST_RADII, radius)
 
         parabola = jnp.clip(ratio(descent, 2 * (trial.rise + descent)), *_BACKTRACKS)
         shrink = jnp.where(trial.finite, parabola, min(_BACKTRACKS))
         shrink = jnp.where(secant.pair.usable, _BACKTRACK_AFTER_UPDATE, shrink)
-        memory = {"step_size": step_size, "radius": radius}
-        return Plan(memory, step_size, _TRUST_RADII * radius, shrink)
+        shrink = jnp.where(first.sets_limit, ratio(first.limit, trial.length), shrink)
+
+        memory, doubts = _note_progress(search, trial, outcome, shift)
+        memory |= {"step_size": step_size, "radius": radius}
+        memory["warming"] = first.goes_on.astype(jnp.int32)
+        return Plan(memory, step_size, _TRUST_RADII * radius, shrink, doubts=doubts)
+
+
+def _note_progress(
+    search: Search, trial: Trial, outcome: Outcome, shift: Array
+) -> tuple[dict[str, Array], Array]:
+    """What ξ depends on, and whether to test that it holds steps back with reason.
+
+    In the wrong units ξ would make the run crawl. The test measures the right ones.
+    """
+    memory, iterate, evals = search.memory, search.iterate, search.info.n_evals
+    reach = jnp.minimum(memory["reach"], iterate.norm)
+    reach = jnp.where(_is_promising(search, trial, outcome), trial.norm, reach)
+
+    gain = jnp.where(outcome.accepted, iterate.loss - search.line.loss - trial.rise, 0)
+    kept = jnp.maximum(1 - 2 / (evals.astype(gain.dtype) + 1), 0)
+    progress = kept * (memory["progress"] + jnp.clip(ratio(gain, search.stake), 0, 1))
+
+    held = memory["held"] + (
+        (shift > jnp.abs(trial.curvature)) | (progress < _SLOW)
+    ).astype(jnp.int32)
+    patience = _HELD_STEPS + 4 * min(trial.precision.size, FEW_PARAMETERS)
+    doubts = outcome.accepted & (held > patience)
+    held = jnp.where(doubts, -_TEST_SPACING * evals, held)
+
+    bent = outcome.accepted & (trial.curvature < _BENT * trial.start_slope)
+    nonconvex = memory["nonconvex"] | (bent & ~trial.negligible).astype(jnp.int32)
+    return {"reach": reach, "progress": progress, "held": held, "nonconvex": nonconvex}, doubts

@@ -76,7 +76,7 @@ def _allocate(
     layout, (kind, pairs) = Layout.of(params), storage
     vector = layout.flatten(params, place(jnp.zeros(length, layout.dtype), sharding, 0))
     curvature = kind.init(length, layout.dtype, pairs)
-    search = pack(iteration.init(method, vector, curvature), method.name)
+    search = pack(iteration.init(method, vector, layout.size, curvature), method.name)
     stale = jnp.array(jnp.inf, vector.dtype)
     state = QuasiNewtonState(
         jnp.array(header(search)), search, stale, None, jnp.int32(0)

@@ -4,18 +4,28 @@ This is the only module that knows an earlier format.
 """
 
 import json
-from collections import deque
+from collections import defaultdict, deque
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from nag_jax._optax.states import FORMAT
+from nag_jax._search.state import Phase
 
 Leaves = deque[Any]
 
 # The fields of our states, in the order of their leaves. Orbax forgets that order.
 FIELD_ORDER = (
-    *("header", "search", "numbers", "counters", "vectors", "storage", "curvature"),
+    *(
+        "header",
+        "search",
+        "numbers",
+        "counters",
+        "vectors",
+        "basis",
+        "storage",
+        "curvature",
+    ),
     *("matrix", "left", "right", "diagonal", "scale", "image", "slot"),
     *("pace", "method", "value", "grad", "count", "velocity", "next_momentum"),
 )
@@ -26,11 +36,11 @@ _FORMAT_1 = {
         "iterate": "loss grad_norm norm rounding",
         "line": "loss rise slope length step_size limit",
         "safeguards": "discrepancy predicted noise first_loss first_norm steepest "
-        "best_loss best_grad_norm loss_changes",
+        "best_loss best_steepness loss_changes",
     },
     "counters": {
         "line": "estimated phase",
-        "safeguards": "rejections mismatches mismatch unimproved failed_probes",
+        "safeguards": "rejections mismatches mismatch unimproved failed_tests",
         "info": "n_iters n_evals n_restarts status adopted monotone left_at_iterate "
         "fell_back",
     },
@@ -87,10 +97,32 @@ def read(leaves: Leaves, n_params: int) -> Saved:
                 value = leaves.popleft() if packed is None else next(packed)
                 fields.setdefault(record, {})[name] = value
     if has_header:
+        fields["basis"] = {"rows": leaves.popleft()}
         leaves.popleft()  # The storage's tag, which the header spells out.
     for record in ("curvature", "memory"):
         fields[record] = {name: leaves.popleft() for name in description[record]}
+    if not has_header:
+        _complete_format_1(fields)
     return Saved(description["method"], description["storage"], fields)
+
+
+def _complete_format_1(fields: dict[str, dict[str, Any]]) -> None:
+    """Format 1 measured plain lengths, and had another test of convergence."""
+    iterate, line = fields["iterate"], fields["line"]
+    iterate["units"] = np.ones(iterate["params"].shape, iterate["params"].dtype)
+    iterate["steepness"] = iterate["grad_norm"]
+    # Its probe, if one is out, is taken for a trial.
+    probing = line["phase"] == Phase.PROBE
+    line["phase"] = np.where(probing, np.int32(Phase.TRIAL), line["phase"])
+    fields["test"] = defaultdict(lambda: np.zeros_like(line["phase"]))
+    fields["test"]["lengths"] = iterate["units"]
+    fields["safeguards"]["stalled"] = np.ones_like(line["phase"])
+    fields["safeguards"]["trusted_norm"] = np.zeros_like(line["loss"])
+    fields["basis"] = {"rows": np.zeros(())}
+    if "radius" in fields["memory"]:
+        none = np.zeros_like(line["phase"])
+        fields["memory"] |= {"warming": none, "held": none, "nonconvex": none, "reach": iterate["norm"]}
+        fields["memory"]["progress"] = np.ones_like(line["loss"])
 
 
 def _describe(leaves: Leaves, n_params: int) -> dict[str, Any] | None:

@@ -15,7 +15,7 @@ from nag_jax import _checks
 from nag_jax._optax.layout import Layout
 from nag_jax._optax.states import NagIterateState, NagState, QuasiNewtonState, unpack
 from nag_jax._search.state import largest
-from nag_jax._status import Status
+from nag_jax._status import Status, describe
 from nag_jax._trees import (
     Tree,
     combine,
@@ -72,13 +72,16 @@ class Diagnostics:
     def message(self) -> Any:
         """The status and its remedy in words, or an array of them. Not under jit."""
 
-        def describe(status: int, mismatch: bool, fallback: bool) -> str:
-            mismatch = mismatch and status != Status.GRADIENT_MISMATCH
-            notes = _MISMATCH * bool(mismatch) + _SINGLE_STEP * bool(fallback)
-            return Status(status).message + notes
+        def noted(message: str, mismatch: bool, fallback: bool) -> str:
+            return message + _MISMATCH * bool(mismatch) + _SINGLE_STEP * bool(fallback)
 
-        fields = (self.status, self.gradient_mismatch, self.single_step_fallback)
-        return np.frompyfunc(describe, 3, 1)(*map(np.asarray, fields))
+        message = describe(self.status, self.loss, self.grad_norm)
+        mismatch = np.asarray(self.gradient_mismatch) & (
+            np.asarray(self.status) != Status.GRADIENT_MISMATCH
+        )
+        return np.frompyfunc(noted, 3, 1)(
+            message, mismatch, np.asarray(self.single_step_fallback)
+        )
 
 
 def diagnostics(state: optax.OptState) -> Diagnostics:

@@ -15,7 +15,7 @@ from jax import Array
 from jax.sharding import NamedSharding, PartitionSpec
 
 from nag_jax import _backend
-from nag_jax._search.measure import Precision
+from nag_jax._records import Precision
 from nag_jax._trees import Tree, is_traced, working_dtype
 
 T = TypeVar("T")

@@ -180,10 +180,18 @@ def _search(
 
     curvature = _curvature(saved, states.unpack_curvature(like), lanes, size, length)
     numbers, counters, vectors = map(group, states.TABLE)
+    paddings = [
+        int(x == "units") for xs in states.TABLE["vectors"].values() for x in xs
+    ]
     return like._replace(
         numbers=np.stack(numbers, -1),
         counters=np.stack(counters, -1),
-        vectors=tuple(_resized(x, (-1,), length) for x in vectors),
+        # Padding takes the values that it has in a fresh state.
+        vectors=tuple(
+            np.where(np.arange(length) < size, _resized(x, (-1,), length), padding)
+            for x, padding in zip(vectors, paddings, strict=True)
+        ),
+        basis=saved.fields["basis"]["rows"],
         storage=np.zeros(like.storage.shape, np.int32),
         curvature=(*curvature, *np.zeros(len(like.curvature) - len(curvature))),
         method={saved.method: saved.fields["memory"]},

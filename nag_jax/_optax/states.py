@@ -14,7 +14,8 @@ from jax import Array
 
 from nag_jax._backend import stack
 from nag_jax._curvature.kinds import KINDS
-from nag_jax._search.state import RECORDS, Counter, Flag, Number, Search
+from nag_jax._records import Counter, Flag, Number
+from nag_jax._search.state import RECORDS, Search
 from nag_jax._trees import Tree
 
 FORMAT = 2
@@ -38,6 +39,7 @@ class PackedSearch(NamedTuple):
     numbers: Array
     counters: Array  # And flags.
     vectors: tuple[Array, ...]
+    basis: Array
     storage: (
         Array  # A tag that jit can read: its length is the kind's place in `KINDS`.
     )
@@ -98,6 +100,7 @@ def pack(search: Search, method: str) -> PackedSearch:
         stack(numbers, dtype),
         stack(counters, jnp.int32),
         tuple(vectors),
+        search.basis,
         jnp.zeros(KINDS.index(type(search.curvature)) + 1, jnp.int32),
         arrays + (jnp.zeros((), dtype),) * (_CURVATURE_SLOTS - len(arrays)),
         {method: search.memory},
@@ -120,4 +123,6 @@ def unpack(packed: PackedSearch) -> Search:
             fields[name][field] = value != 0 if is_flag else value
     records = {name: record(**fields[name]) for name, record in RECORDS.items()}
     (memory,) = packed.method.values()
-    return Search(**records, curvature=unpack_curvature(packed), memory=memory)
+    return Search(
+        **records, basis=packed.basis, curvature=unpack_curvature(packed), memory=memory
+    )

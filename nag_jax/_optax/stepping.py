@@ -19,9 +19,9 @@ from nag_jax._optax.states import (
     unpack,
     unpack_curvature,
 )
+from nag_jax._records import Evaluation, Precision
 from nag_jax._search import iteration
 from nag_jax._search.classify import plausible_noise
-from nag_jax._search.measure import Evaluation, Precision
 from nag_jax._search.method import Method
 from nag_jax._search.state import Phase, Search
 from nag_jax._status import FIRST_STOP
@@ -158,7 +158,9 @@ def whole_iteration(
     # If a later link moved `params`, the caller may have read a stale cache.
     cached = layout.flatten(_conjugate(state.grad), like)
     rounding = _ROUNDINGS * precision.params * (iterate.norm + search.line.length)
-    displaced = at_iterate & (norms(like - iterate.params)[0] > rounding)
+    displaced = at_iterate & (
+        norms((like - iterate.params) / iterate.units)[0] > rounding
+    )
     noise = plausible_noise(search, precision)
     new_batch = at_iterate & ~(jnp.abs(incoming.loss - iterate.loss) <= noise)
     changed = call.loss_changed | displaced | new_batch

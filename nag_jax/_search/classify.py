@@ -5,13 +5,16 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from nag_jax._search.measure import Evaluation, Precision, Trial
+from nag_jax._convergence.probe import NOISE_MARGIN
+from nag_jax._records import Evaluation, Precision
+from nag_jax._search.measure import Trial
 from nag_jax._search.state import Phase, Search, largest
 
 MAX_REJECTIONS = 64  # Halving has by then used up the digits of any step.
 _LAST_ROUNDINGS = 4  # Of the loss's own size, in its last few operations.
 _ALL_ROUNDINGS = 64  # A generous bound on those of a whole evaluation.
 _MARGIN = 2  # On a change that is estimated from slopes.
+_BIAS = 1e-6  # Of the loss's drop: what an inexact gradient may cost.
 _STEEPER = 4  # A gradient that grows so much at the same point is another loss's.
 
 
@@ -25,6 +28,7 @@ class Outcome(NamedTuple):
     stepped: Array  # The step passed its test, or needed none.
     accepted: Array  # ...and its end is the new iterate.
     rejected: Array
+    contradicted: Array  # The gradient leads where the loss is clearly higher.
     unexplained: Array  # The loss moved far more than this step can explain.
 
     @property
@@ -40,7 +44,7 @@ class Outcome(NamedTuple):
 def loss_noise(search: Search, trial: Trial) -> Array:
     """Changes in the loss up to this size carry no information."""
     rounding = _LAST_ROUNDINGS * trial.precision.loss * jnp.abs(search.iterate.loss)
-    return search.safeguards.noise + rounding
+    return search.safeguards.noise + NOISE_MARGIN * search.test.noise + rounding
 
 
 def plausible_noise(search: Search, precision: Precision) -> Array:
@@ -51,7 +55,8 @@ def plausible_noise(search: Search, precision: Precision) -> Array:
     """
     size = jnp.abs(search.iterate.loss)
     data = jnp.maximum(size, jnp.abs(search.safeguards.first_loss))
-    return _ALL_ROUNDINGS * precision.loss * jnp.sqrt(size) * jnp.sqrt(data)
+    rounding = _ALL_ROUNDINGS * precision.loss * jnp.sqrt(size) * jnp.sqrt(data)
+    return rounding + NOISE_MARGIN * search.test.noise
 
 
 def classify(
@@ -71,7 +76,12 @@ def classify(
     by_slopes = monotone & ~trial.negligible & (trial.trapezoid <= required)
     rise = jnp.where(line.estimated, -gain, trial.rise)
     by_loss = (rise <= required) | (by_slopes & (rise <= noise))
-    decreased = jnp.where(guards.mismatch, by_slopes, by_loss)
+    # A gradient from an iterative solver is a little off, and is followed to its zero.
+    drop = jnp.maximum(guards.first_loss - guards.best_loss, 0)
+    contradicted = guards.mismatch & evaluation.unaltered & by_slopes
+    contradicted &= evaluation.loss > guards.best_loss + noise + _BIAS * drop
+    contradicted &= (phase == Phase.TRIAL) & trial.finite & (trial.end_slope < 0)
+    decreased = jnp.where(guards.mismatch, by_slopes & ~contradicted, by_loss)
     # An estimated origin can lie so near the minimum that no step is left to take.
     landed = line.estimated & trial.negligible & (gain > noise)
     passed = (phase == Phase.TRIAL) & ((trial.start_slope < 0) | landed) & decreased
@@ -108,5 +118,6 @@ def classify(
         stepped=stepped,
         accepted=stepped & (improved | (not monotone)),
         rejected=(phase >= Phase.TRIAL) & ~stepped,
+        contradicted=contradicted,
         unexplained=monotone & ~guards.mismatch & jumped,
     )

@@ -7,13 +7,16 @@ from it, and chooses the next point. It never calls the loss.
 import jax.numpy as jnp
 from jax import Array
 
+from nag_jax._algebra import ratio
 from nag_jax._backend import computed_once
+from nag_jax._convergence.state import Test, empty_basis
 from nag_jax._curvature import scaling
 from nag_jax._curvature.interface import Curvature, Secant
-from nag_jax._search import stopping, transitions
+from nag_jax._records import Evaluation, Precision, blank
+from nag_jax._search import stopping, transitions, verdicts
 from nag_jax._search.classify import Outcome, classify
-from nag_jax._search.measure import Evaluation, Precision, Trial, measure
-from nag_jax._search.method import Method
+from nag_jax._search.measure import Trial, measure
+from nag_jax._search.method import Method, Rescale
 from nag_jax._search.state import (
     Info,
     Iterate,
@@ -21,23 +24,23 @@ from nag_jax._search.state import (
     Phase,
     Safeguards,
     Search,
-    blank,
     largest,
 )
 from nag_jax._status import Status
 from nag_jax._trees import select
 
-# So few parameters are usually physical ones, whose sizes hint at their units.
-_FEW_PARAMETERS = 32
 
-
-def init(method: Method, params: Array, curvature: Curvature) -> Search:
-    unknown = largest(params.dtype)
+def init(method: Method, params: Array, size: int, curvature: Curvature) -> Search:
+    unknown, units = largest(params.dtype), jnp.ones_like(params)
+    if method.self_scaling is not None:
+        units = scaling.units(params, size)
     return Search(
-        blank(Iterate, params, params=params, loss=unknown),
+        blank(Iterate, params, params=params, units=units, loss=unknown),
         blank(LineSearch, params, origin=params, limit=unknown, phase=Phase.START),
-        blank(Safeguards, params),
+        blank(Safeguards, params, stalled=True),
         blank(Info, params, status=Status.RUNNING, monotone=method.monotone),
+        blank(Test, params),
+        empty_basis(size, params.dtype),
         curvature,
         method.init(params.dtype),
     )
@@ -68,7 +71,10 @@ def advance(
     ahead = method.look_ahead(momentum, trial, outcome)
     pair = method.pair(search, trial, outcome)
     pair = pair._replace(usable=pair.usable & ~outcome.unexplained)
-    outcome, ahead, pair = computed_once((outcome, ahead, pair))
+    # A new H has no product with the old gradient, from which to extrapolate.
+    rescale = method.rescale(search, trial, outcome)
+    ahead = ahead._replace(extension=jnp.where(rescale.wanted, 0, ahead.extension))
+    outcome, ahead, pair, rescale = computed_once((outcome, ahead, pair, rescale))
     guards, advice = stopping.observe(
         search, evaluation, trial, outcome, method.monotone
     )
@@ -85,43 +91,48 @@ def advance(
         at_origin=line.gradient,
         moved=outcome.adopted | outcome.looked_ahead,
         extension=ahead.extension,
+        units=iterate.units,
         size=precision.size,
     )
-    curvature = _reset_if_due(method, search, evaluation, trial, outcome)
+    curvature = _reset_if_due(method, search, trial, outcome, rescale)
     curvature, indefinite = curvature.learn(secant, method.self_scaling)
 
     # Choose the next point.
     plan = method.plan(search, trial, outcome, secant)
     status = jnp.where(plan.failed, jnp.int32(Status.LINE_SEARCH_FAILED), advice.status)
-    advice = advice._replace(status=status, verify=advice.verify | indefinite)
+    stalled = advice.verify | indefinite
+    guards = guards._replace(stalled=stalled | (guards.stalled & ~plan.doubts))
+    advice = advice._replace(status=status, verify=stalled | plan.doubts)
     options = transitions.Directions(
         descent=curvature.direction(secant),
-        probe=stopping.probe_direction(guards, iterate, secant.gradient, precision),
         velocity=evaluation.params - search.iterate.params,
         momentum=momentum,
         look_ahead=ahead.evaluate,
     )
     moved = search._replace(line=_move_origin(line, evaluation, trial, outcome, secant))
     line = transitions.aim(moved, options, plan, outcome, advice)
-    restarted = outcome.restarted | (line.phase == Phase.RESET)
     info = info._replace(
         n_iters=info.n_iters + outcome.accepted.astype(jnp.int32),
         n_evals=info.n_evals + 1,
-        n_restarts=info.n_restarts + restarted.astype(jnp.int32),
+        n_restarts=info.n_restarts + outcome.restarted.astype(jnp.int32),
         status=status,
         adopted=outcome.adopted,
     )
-    return Search(iterate, line, guards, info, curvature, plan.memory)
+    noise = jnp.where(outcome.new_loss, 0, search.test.noise)
+    test = search.test._replace(noise=noise)
+    search = Search(iterate, line, guards, info, test, search.basis, None, plan.memory)
+    search = verdicts.test_if_due(search, evaluation, trial, outcome)
+    return search._replace(curvature=curvature)
 
 
 def _accept(
     old: Iterate, evaluation: Evaluation, trial: Trial, outcome: Outcome
 ) -> Iterate:
-    new = Iterate(
-        evaluation.params, evaluation.loss, trial.grad_norm, trial.norm, trial.rounding
-    )
+    new = trial.as_iterate(evaluation, old.units)
     loss = jnp.where(evaluation.loss_changed, largest(old.loss.dtype), old.loss)
-    return select(outcome.adopted, new, old._replace(loss=loss))
+    return select(outcome.adopted, new, old._replace(loss=loss))._replace(
+        units=old.units
+    )
 
 
 def _move_origin(
@@ -144,23 +155,20 @@ def _move_origin(
 
 
 def _reset_if_due(
-    method: Method,
-    search: Search,
-    evaluation: Evaluation,
-    trial: Trial,
-    outcome: Outcome,
+    method: Method, search: Search, trial: Trial, outcome: Outcome, rescale: Rescale
 ) -> Curvature:
-    phase, size = search.line.phase, trial.precision.size
+    """H = cs², for the c that gives the first step its length."""
+    phase, units = search.line.phase, search.iterate.units
     scales_first = (phase == Phase.START) & (method.self_scaling is not None)
+    due = rescale.wanted | (outcome.refreshed & ((phase == Phase.RESET) | scales_first))
+    length = jnp.where(rescale.wanted, rescale.length, scaling.first_length(trial.norm))
+    scale = scaling.giving(length, trial.steepness)
 
-    def diagonal() -> Array:
-        # Resets alternate, so that neither guess at the scales can trap the run.
-        trust = (search.info.n_restarts + int(size <= _FEW_PARAMETERS)) % 2 == 1
-        values = scaling.by_parameter(evaluation.params, evaluation.gradient, trust)
+    def roots() -> Array:
         # No pair would ever check the growth that self-scaling gives the padding.
-        return jnp.where(jnp.arange(values.size) < size, values, 0)
+        real = jnp.arange(units.size) < trial.precision.size
+        return jnp.where(real, jnp.sqrt(scale) * units, 0)
 
-    due = outcome.refreshed & ((phase == Phase.RESET) | scales_first)
-    return search.curvature.reset(
-        due, scaling.uniform(trial.norm, trial.grad_norm), diagonal
-    )
+    # A storage with no diagonal takes the multiple of I that has the same gᵀHg.
+    uniform = scale * ratio(trial.steepness, trial.grad_norm) ** 2
+    return search.curvature.reset(due, jnp.where(uniform > 0, uniform, scale), roots)

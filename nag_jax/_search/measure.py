@@ -5,32 +5,15 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from nag_jax._algebra import ratio
+from nag_jax._algebra import norm_from, ratio, squares_in_range
 from nag_jax._backend import sums
-from nag_jax._search.state import Search
+from nag_jax._convergence.state import least_gain
+from nag_jax._records import Evaluation, Precision
+from nag_jax._search.state import Iterate, Search
 
 _ROUNDINGS = 4  # Of the origin, the step, the update and their sum.
 _SLOPE_TOLERANCE = 1e-3  # Covers the rounding of the long sums that give slopes.
 _NEGLIGIBLE = 1 / 8  # Of the rounding's bound, which its errors seldom all reach.
-
-
-class Evaluation(NamedTuple):
-    """The loss and gradient at the point received, which may not be the one asked."""
-
-    params: Array
-    loss: Array
-    gradient: Array
-    loss_changed: Array  # The caller says that the data were resampled.
-    unaltered: Array  # The gradient is known to have passed no earlier link.
-
-
-class Precision(NamedTuple):
-    """Machine epsilons, and how many parameters there are without the padding."""
-
-    each: Array | float  # Of each parameter.
-    params: float  # The coarsest among them.
-    loss: float
-    size: int
 
 
 class Trial(NamedTuple):
@@ -45,7 +28,9 @@ class Trial(NamedTuple):
     step_size: Array  # α, such that p = αd.
     along_direction: Array  # Whether there is such an α, so that Bp = −αg is known.
     negligible: Array  # Whether rounding hides the step's effect.
+    vanishing: Array  # Whether that effect is nothing, even where there is no rounding.
     grad_norm: Array
+    steepness: Array
     norm: Array
     rounding: Array
     precision: Precision
@@ -65,18 +50,23 @@ class Trial(NamedTuple):
         """The cubic fit's curvature at the origin is 1 + this times its mean."""
         return ratio(6 * (self.rise - self.trapezoid), jnp.abs(self.curvature))
 
+    def as_iterate(self, evaluation: Evaluation, units: Array) -> Iterate:
+        readings = self.grad_norm, self.steepness, self.norm, self.rounding
+        return Iterate(evaluation.params, units, evaluation.loss, *readings)
+
 
 def measure(search: Search, evaluation: Evaluation, precision: Precision) -> Trial:
     line, iterate = search.line, search.iterate
-    params, gradient = evaluation.params, evaluation.gradient
+    params, gradient, units = evaluation.params, evaluation.gradient, iterate.units
     step = params - jnp.where(line.returns_to_iterate, iterate.params, line.origin)
     start_slope, end_slope, rounding, *squares = sums(
         line.gradient * step,
         gradient * step,
         jnp.abs(gradient * params) * precision.each,
-        *(x * x for x in (step, gradient, params)),
+        *(x * x for x in (step / units, gradient * units, params / units)),
+        *squares_in_range(gradient),
     )
-    length, grad_norm, norm = map(jnp.sqrt, squares)
+    length, steepness, norm = map(jnp.sqrt, squares[:3])
 
     # A step along d has d's slope per unit length; a projected one does not.
     step_size = ratio(length, line.length)
@@ -84,18 +74,21 @@ def measure(search: Search, evaluation: Evaluation, precision: Precision) -> Tri
     along_direction = jnp.abs(start_slope - step_size * line.slope) <= allowance
 
     limits = jnp.finfo(params.dtype)
-    underflow = float(limits.tiny / limits.eps)
+    drop = jnp.maximum(search.safeguards.first_loss - iterate.loss, 0)
+    least = least_gain(drop) + float(limits.tiny / limits.eps)
     return Trial(
         step=step,
-        finite=jnp.isfinite(evaluation.loss + grad_norm + norm + end_slope),
+        finite=jnp.isfinite(evaluation.loss + norm + end_slope),
         length=length,
         start_slope=start_slope,
         end_slope=end_slope,
         rise=evaluation.loss - line.loss,
         step_size=step_size,
         along_direction=along_direction,
-        negligible=jnp.abs(start_slope) <= _NEGLIGIBLE * iterate.rounding + underflow,
-        grad_norm=grad_norm,
+        negligible=jnp.abs(start_slope) <= _NEGLIGIBLE * iterate.rounding + least,
+        vanishing=jnp.abs(start_slope) <= least,
+        grad_norm=norm_from(*squares[3:]),
+        steepness=steepness,
         norm=norm,
         rounding=rounding,
         precision=precision,

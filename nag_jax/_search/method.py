@@ -20,6 +20,13 @@ class Lookahead(NamedTuple):
     )
 
 
+class Rescale(NamedTuple):
+    """Whether H starts again at this accepted point, and with how long a step."""
+
+    wanted: Array | bool = False
+    length: Array | float = 0.0
+
+
 class Plan(NamedTuple):
     """How far to go along the next direction."""
 
@@ -28,6 +35,7 @@ class Plan(NamedTuple):
     limit: Array | None = None  # On the length of a line search's first step.
     shrink: Array | float = 0.5  # The share of a rejected step's length to try next.
     forced: Array | bool = False  # Take the step untested, however long it is.
+    doubts: Array | bool = False  # Test the iterate, though the run still progresses.
     failed: Array | bool = False  # End the run as `LINE_SEARCH_FAILED`.
 
 
@@ -43,6 +51,9 @@ class Method(abc.ABC):
     def init(self, dtype: DTypeLike) -> dict[str, Array]:
         """The first `Search.memory`."""
         return {}
+
+    def rescale(self, search: Search, trial: Trial, outcome: Outcome) -> Rescale:
+        return Rescale()
 
     @abc.abstractmethod
     def look_ahead(self, momentum: Array, trial: Trial, outcome: Outcome) -> Lookahead:

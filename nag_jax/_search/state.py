@@ -1,15 +1,14 @@
 """The records that the quasi-Newton methods carry. Vectors are flat (see `layout`)."""
 
 import enum
-from typing import Annotated, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
 from jax.typing import DTypeLike
 
-Number = Annotated[Array, "a real scalar"]
-Counter = Annotated[Array, "an int32 scalar"]
-Flag = Annotated[Array, "a boolean scalar"]
+from nag_jax._convergence.state import Test, stake
+from nag_jax._records import Counter, Flag, Number
 
 
 class Phase(enum.IntEnum):
@@ -18,8 +17,8 @@ class Phase(enum.IntEnum):
     START = 0  # Adopt what comes back, and set the scale of H.
     RESET = 1  # The same, after the old H has failed.
     REFRESH = 2  # Adopt what comes back: the loss may have changed.
-    VERIFY = 3  # Refresh, then probe.
-    PROBE = 4  # Test whether the iterate is stationary.
+    VERIFY = 3  # Refresh, then start the test of convergence.
+    PROBE = 4  # A point that the test of convergence asked for.
     LOOKAHEAD = 5  # The gradient at w + μv.
     TRIAL = 6  # A step that must lower the loss.
     FORCED = 7  # A step that is taken untested.
@@ -34,8 +33,10 @@ class Iterate(NamedTuple):
     """The accepted point w."""
 
     params: Array
+    units: Array  # s. Lengths and norms are of w/s, and slopes of s∘∇E.
     loss: Number
-    grad_norm: Number
+    grad_norm: Number  # Euclidean, for the user.
+    steepness: Number  # ‖s∘∇E‖
     norm: Number
     rounding: Number  # How far rounding the parameters can move the loss.
 
@@ -71,11 +72,12 @@ class Safeguards(NamedTuple):
     mismatch: Flag  # Whether the gradient is known not to be the loss's.
     first_loss: Number
     first_norm: Number
-    steepest: Number  # The largest gradient norm seen on the scale of the start.
+    trusted_norm: Number  # Up to here the loss is taken to have a regular minimum.
     best_loss: Number
-    best_grad_norm: Number
+    best_steepness: Number
     unimproved: Counter  # Evaluations since either best improved.
-    failed_probes: Counter  # Since then.
+    stalled: Flag  # Whether the next test is for want of progress.
+    failed_tests: Counter  # Since then.
     loss_changes: Number  # A fading count of changes of the loss that cost a step.
 
 
@@ -99,8 +101,14 @@ class Search(NamedTuple):
     line: LineSearch
     safeguards: Safeguards
     info: Info
+    test: Test
+    basis: Array  # The test's.
     curvature: Any  # A `Curvature`.
     memory: dict[str, Array]  # The method's own scalars.
+
+    @property
+    def stake(self) -> Array:
+        return stake(self.safeguards.first_loss, self.iterate.loss)
 
 
 RECORDS = {
@@ -108,15 +116,5 @@ RECORDS = {
     "line": LineSearch,
     "safeguards": Safeguards,
     "info": Info,
+    "test": Test,
 }
-
-
-def blank(record: Any, vector: Array, **given: Any) -> Any:
-    """A record with zeros in the fields that are not given."""
-    dtypes = {Number: vector.dtype, Counter: jnp.int32, Flag: bool}
-    return record._make(
-        given.get(name, jnp.zeros_like(vector))
-        if kind is Array
-        else jnp.asarray(given.get(name, 0), dtypes[kind])
-        for name, kind in record.__annotations__.items()
-    )

@@ -19,7 +19,6 @@ _LEAST_MOMENTUM = 1e-3  # A shorter look-ahead is not worth an evaluation.
 
 class Directions(NamedTuple):
     descent: Array  # −Hg
-    probe: Array
     velocity: Array
     momentum: Array
     look_ahead: Array | bool
@@ -31,13 +30,15 @@ def aim(
     """The line search of `search`, whose origin has moved, set for its next point."""
     line = search.line
     probing = (line.phase == Phase.VERIFY) & outcome.refreshed & ~outcome.new_loss
-    direction = jnp.where(probing, options.probe, options.descent)
+    probing |= outcome.probed
     # A look-ahead point that is not finite is tried again at half the distance.
     retrying = (line.phase == Phase.LOOKAHEAD) & ~outcome.looked_ahead
+    direction = jnp.where(retrying | probing, line.direction, options.descent)
     if options.look_ahead is not False:
-        direction = jnp.where(retrying, line.direction, direction)
         direction = jnp.where(options.look_ahead, options.velocity, direction)
-    slope, squared_length = sums(line.gradient * direction, direction * direction)
+    slope, squared_length = sums(
+        line.gradient * direction, (direction / search.iterate.units) ** 2
+    )
     length = jnp.sqrt(squared_length)
     descends = (slope < 0) & jnp.isfinite(slope + length)
 
@@ -52,7 +53,6 @@ def aim(
         (line.returns_to_iterate & ~outcome.refreshed, line.phase),
         (advice.status >= FIRST_STOP, Phase.REFRESH),
         (outcome.discarded, Phase.REFRESH),
-        (advice.reset, Phase.RESET),
         (advice.verify, Phase.VERIFY),
         (advice.refresh, Phase.REFRESH),
         (outcome.restarted, Phase.REFRESH),

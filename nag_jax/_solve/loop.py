@@ -6,10 +6,13 @@ import jax.numpy as jnp
 import optax
 from jax import Array, lax
 
+from nag_jax._backend import repeat_in_place
 from nag_jax._optax.inspection import lookahead_params
 from nag_jax._optax.states import NagIterateState, QuasiNewtonState
 from nag_jax._solve import history, signals
 from nag_jax._solve.history import History, Log
+from nag_jax._solve.judge import judge
+from nag_jax._solve.signals import Point
 from nag_jax._solve.task import (
     Limits,
     Packed,
@@ -27,15 +30,7 @@ from nag_jax._trees import (
     strongly_typed,
 )
 
-
-class Point(NamedTuple):
-    """Parameters with their own readings. `score` is the monitor's, or the loss."""
-
-    params: Tree
-    value: Array
-    grad_norm: Array
-    aux: Tree
-    score: Array
+_MOST_ESCAPES = 8  # An optimizer that keeps coming back has another objective.
 
 
 class RunState(NamedTuple):
@@ -69,7 +64,10 @@ def start(task: Task, state: RunState) -> Carry:
     best, none = state.best, jnp.int32(0)
     unknown, changed = jnp.full_like(best.value, jnp.inf), jnp.array(False)
     log = history.start(reading(task, none, best), best.value.dtype)
-    running, stall = jnp.int32(Status.RUNNING), signals.Stall(unknown, unknown, none)
+    running, stall = (
+        jnp.int32(Status.RUNNING),
+        signals.Stall(unknown, unknown, none, unknown, none),
+    )
     return strongly_typed(Carry(state, running, none, none, none, log, changed, stall))
 
 
@@ -86,26 +84,56 @@ def run(
         allowed = (carry.n_evals < until) | ((carry.n_steps == 0) & (until > 0))
         return in_any_lane((carry.status < FIRST_STOP) & allowed)
 
-    carry = lax.while_loop(unfinished, lambda c: _step(task, opened, limits, c), carry)
+    def steps(carry: Carry) -> Carry:
+        return lax.while_loop(
+            unfinished, lambda c: _step(task, opened, limits, c), carry
+        )
+
     if signals.reports_for_itself(carry.state.opt_state):
-        return carry
-    stalled = (carry.status == Status.STALLED) & (carry.stall.evals > 0)
+        return steps(carry)
 
-    def judge() -> tuple[Array, Array]:
-        converged = stalled & signals.is_stationary(task, carry.state.params)
-        status = jnp.where(converged, _at_precision(limits), carry.status)
-        return status, carry.n_evals + 2 * stalled.astype(jnp.int32)
+    def judged_steps(carry: Carry) -> Carry:
+        carry = steps(carry)
+        stalled = (carry.status == Status.STALLED) & (carry.stall.evals > 0)
+        return repeat_in_place(
+            in_any_lane(stalled),
+            lambda turn, c: _judge(task, opened, limits, c, stalled & (turn == 0)),
+            carry,
+        )
 
-    status, n_evals = lax.cond(
-        in_any_lane(stalled), judge, lambda: (carry.status, carry.n_evals)
+    return lax.while_loop(unfinished, judged_steps, carry)
+
+
+def _judge(
+    task: Task,
+    optimizer: optax.GradientTransformationExtraArgs,
+    limits: Limits,
+    carry: Carry,
+    stalled: Array,
+) -> Carry:
+    """Say whether a stall is a minimum, and leave it if it is a saddle."""
+    state, stall = carry.state, carry.stall
+    budget = jnp.where(stalled, limits.max_evals - carry.n_evals, 0)
+    start = state.best._replace(params=state.params)
+    status, point, evals = judge(
+        task, optimizer, state.opt_state, start, stall.first_loss, budget
     )
-    stall = carry.stall._replace(evals=jnp.where(stalled, 0, carry.stall.evals))
-    return carry._replace(status=status, n_evals=n_evals, stall=stall)
-
-
-def _at_precision(limits: Limits) -> Array:
-    """The status where precision runs out. That cannot stand in for a given `gtol`."""
-    return jnp.int32(Status.CONVERGED if limits.gtol is None else Status.STALLED)
+    escapes = stall.escapes + (status == Status.RUNNING)
+    n_evals = carry.n_evals + evals
+    endings = [
+        (status != Status.RUNNING, status),
+        (escapes > _MOST_ESCAPES, Status.STALLED),
+        (n_evals >= limits.max_evals, Status.MAX_EVALS),
+    ]
+    tested = (status == Status.CONVERGED) & (not task.monitored)
+    best = select(tested, point._replace(score=point.value), state.best)
+    new = carry._replace(
+        state=state._replace(params=point.params, best=best),
+        status=first_match(endings, Status.RUNNING),
+        n_evals=n_evals,
+        stall=stall._replace(evals=jnp.zeros_like(stall.evals), escapes=escapes),
+    )
+    return select(stalled, new, carry)
 
 
 def _step(
@@ -151,7 +179,9 @@ def _step(
     improved = score < jnp.where(unscored, jnp.inf, best.score)
     unimproved = jnp.where(improved, 0, unimproved + active * seen.iterations)
 
-    small = limits.gtol is not None and is_iterate & (point.grad_norm <= limits.gtol)
+    # A gradient of exactly zero may be a maximum or a plateau, so it is tested.
+    sloped = is_iterate & (point.grad_norm > 0)
+    small = limits.gtol is not None and sloped & (point.grad_norm <= limits.gtol)
     low = limits.target is not None and is_iterate & (value <= limits.target)
     tired = limits.patience is not None and unimproved >= limits.patience
     status = first_match(
@@ -159,7 +189,6 @@ def _step(
             (~active, carry.status),
             (small, Status.CONVERGED),
             (low, Status.TARGET_REACHED),
-            (seen.status == Status.CONVERGED, _at_precision(limits)),
             (seen.status >= FIRST_STOP, seen.status),
             (tired, Status.OUT_OF_PATIENCE),
             (n_evals >= limits.max_evals, Status.MAX_EVALS),

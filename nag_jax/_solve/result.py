@@ -13,7 +13,7 @@ from nag_jax._solve.history import History
 from nag_jax._solve.loop import Carry, reading
 from nag_jax._solve.model import Model
 from nag_jax._solve.task import Task
-from nag_jax._status import Status
+from nag_jax._status import Status, describe
 from nag_jax._trees import Tree, is_array, is_traced, standard_promotion
 
 _MOST_ROWS = 50  # A screenful. A larger sweep prints a summary,
@@ -56,7 +56,7 @@ class Result:
 
     @property
     def converged(self) -> Any:
-        """Whether the run found a stationary point, or met `gtol` or `target`."""
+        """Whether the run found a minimum, or met `gtol` or `target`."""
         return (self.status == Status.CONVERGED) | (
             self.status == Status.TARGET_REACHED
         )
@@ -64,8 +64,7 @@ class Result:
     @property
     def message(self) -> Any:
         """What happened and what to do next; an array of strings in a sweep."""
-        describe = np.frompyfunc(lambda code: Status(code).message, 1, 1)
-        return describe(np.asarray(self.status))
+        return describe(self.status, self.value, self.grad_norm)
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -131,9 +130,10 @@ class Result:
         rows = ["  ".join(row) for row in zip(*padded, strict=True)]
         if summary:
             rows.insert(0, f"The best {len(shown)} of {codes.size:,} lanes:")
-        for code, count in collections.Counter(codes.tolist()).items():
+        endings = zip(codes.tolist(), _flat(self.message), strict=True)
+        for (code, message), count in collections.Counter(endings).items():
             lanes = f" ({count:,} of {codes.size:,})" if summary else ""
-            rows.append(f"{Status(code).name}{lanes}: {Status(code).message}")
+            rows.append(f"{Status(code).name}{lanes}: {message}")
         return "\n".join(rows)
 
 

@@ -6,15 +6,15 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 from jax import Array, lax
 
 from nag_jax import _checks
 from nag_jax._optax.restore import is_flat, restore
 from nag_jax._solve import loop
 from nag_jax._solve.fingerprint import fingerprint
-from nag_jax._solve.loop import Carry, Point, RunState
+from nag_jax._solve.loop import Carry, RunState
 from nag_jax._solve.result import Result
+from nag_jax._solve.signals import Point, gradient_norm
 from nag_jax._solve.task import Packed, Task, evaluate, open_optimizer
 from nag_jax._trees import (
     Tree,
@@ -114,8 +114,7 @@ def _read(task: Task, point: Point) -> Point:
     value, aux, grad = evaluate(task, point.params)
     score = task.score(point.params) if task.monitored else value
     dtype = point.value.dtype
-    wide = jax.tree.map(lambda x: jnp.abs(x).astype(dtype), grad)
-    grad_norm = optax.tree.norm(wide)
+    grad_norm = gradient_norm(grad, dtype)
     return Point(point.params, value.astype(dtype), grad_norm, aux, score.astype(dtype))
 
 

@@ -1,0 +1,1 @@
+"""The test of convergence, for our methods and for any other optimizer."""

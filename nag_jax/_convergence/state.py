@@ -1,0 +1,112 @@
+"""What the test of convergence knows while it runs."""
+
+import enum
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import DTypeLike
+
+from nag_jax._records import Counter, Flag, Number
+
+# Up to this many parameters the test measures the whole Hessian.
+FEW_PARAMETERS = 64
+
+
+class Stage(enum.IntEnum):
+    TAIL = 0  # Where the gradient has underflowed: twice the parameters, and half.
+    NOISE = 1  # Steps of a few roundings, which show the noise.
+    LENGTHS = 2  # With many parameters: the length at which each one responds.
+    NEWTON = 3  # Conjugate directions, which add up to Newton's step.
+    STEP = 4  # That step.
+    SEEDED = 5  # Random directions, which find the ways down that have no curvature.
+    SADDLE = 6  # With many parameters: conjugate directions from a random point.
+    DONE = 7
+
+
+class Verdict(enum.IntEnum):
+    PENDING = 0
+    MINIMUM = 1
+    CLOSER = 2  # Newton's step worked, so test the new point.
+    ELSEWHERE = 3  # There is more to gain, or the loss is not smooth here.
+    BLIND = 4  # The loss is flat, or underflows.
+    DIVERGED = 5  # The loss only falls further as the parameters grow.
+
+
+class Test(NamedTuple):
+    """Energies are in the loss's units: a probe p has pᵀHp, for the Hessian H."""
+
+    lengths: Array  # For each parameter, a probe whose energy is `resolved`.
+    stage: Counter
+    index: Counter  # Of the direction within the stage.
+    verdict: Counter
+    noise: Number  # Of the loss.
+    rounding: Number  # The energy of rounding the parameters.
+    resolved: Number  # An energy that stands clear of both.
+    gained: Number  # By probes that lowered the loss.
+    predicted: Number  # The gain of Newton's step.
+    last_predicted: Number  # The same in the test before, if that led to this one.
+    stepped: Flag  # Whether that step was taken.
+    on_tail: Flag  # Whether the loss is as low at both points of the first stage.
+    curved: Flag  # Whether any direction curves up.
+    falling: Flag  # Whether any curves down.
+    flat: Flag  # Whether any has no curvature that can be measured.
+    rough: Flag  # Whether any has a slope, but no minimum to be found.
+    # The search for the right length along the present direction.
+    tries: Counter
+    misses: Counter  # Points in a row that were not the one asked for.
+    too_short: Number  # A length that was, relative to the present one; or zero.
+    too_long: Number  # Likewise.
+    sloped: Flag  # Whether the last probe that was not lost had a real slope.
+    mirrored: Flag  # Whether this is the direction's second side.
+    conjugated: Flag  # Whether it is no longer that of a single parameter.
+
+
+class Model(NamedTuple):
+    """The point from which probes start. The next one is at `origin + direction`."""
+
+    origin: Array
+    gradient: Array
+    direction: Array
+    loss: Array
+    basis: Array  # With few parameters: rows v with vᵀHv = 1, conjugate to each other.
+
+
+class Run(NamedTuple):
+    """What the test needs to know of the run that it judges."""
+
+    params: Array  # The best point so far.
+    loss: Array
+    first_loss: Array
+    typical: Array  # The size of a parameter, as far as it is known.
+    routine: Array  # Whether the optimizer is still making progress.
+    grew: Array  # Whether the parameters are larger than at the start.
+    lenient: Array  # Whether the optimizer has already started afresh in vain.
+    mismatch: Array  # Whether the gradient is known not to be the loss's.
+
+    @property
+    def drop(self) -> Array:
+        return jnp.maximum(self.first_loss - self.loss, 0)
+
+    @property
+    def stake(self) -> Array:
+        return stake(self.first_loss, self.loss)
+
+
+def stake(first_loss: Array, loss: Array) -> Array:
+    """The loss's drop so far, or all that is left if it falls towards zero."""
+    return jnp.minimum(jnp.abs(loss), jnp.maximum(first_loss - loss, 0))
+
+
+def empty_basis(size: int, dtype: DTypeLike) -> Array:
+    return jnp.zeros((size, size) if size <= FEW_PARAMETERS else (1, 1), dtype)
+
+
+def least_gain(drop: Array) -> Array:
+    """Gains below this are nothing, even at zero, where rounding sets no limit.
+
+    It leaves x⁸ within one rounding of the distance that the run has come.
+    """
+    limits = jnp.finfo(drop.dtype)
+    eps4 = float(limits.eps) ** 4
+    return jnp.maximum(drop * eps4 * eps4, 4 * float(limits.tiny))

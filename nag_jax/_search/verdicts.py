@@ -1,0 +1,124 @@
+"""Run the test of convergence on the iterate, and act on its verdict."""
+
+import jax.numpy as jnp
+from jax import Array
+
+from nag_jax._algebra import norms
+from nag_jax._backend import repeat_in_place
+from nag_jax._convergence import probe, stages
+from nag_jax._convergence.state import FEW_PARAMETERS, Model, Run, Verdict
+from nag_jax._records import Evaluation
+from nag_jax._search.classify import Outcome, loss_noise
+from nag_jax._search.measure import Trial
+from nag_jax._search.state import Phase, Search, largest
+from nag_jax._status import Status
+from nag_jax._trees import first_match, in_any_lane, select
+
+_TRUSTED_GROWTH = 10
+_MOST_FAILURES = 3  # Fresh starts that gain nothing, before the run has stalled.
+
+
+def test_if_due(
+    search: Search, evaluation: Evaluation, trial: Trial, outcome: Outcome
+) -> Search:
+    """`search` after the test's part in this evaluation. It needs no curvature."""
+    due = search.line.phase == Phase.PROBE
+
+    def turn(index: Array, old: Search) -> Search:
+        new = _test(old, evaluation, trial, outcome.probed)
+        return select(due & (index == 0), new, old)
+
+    return repeat_in_place(in_any_lane(due), turn, search)
+
+
+def _test(search: Search, evaluation: Evaluation, trial: Trial, begun: Array) -> Search:
+    iterate, line, guards, info = search[:4]
+    run = Run(
+        params=iterate.params,
+        loss=iterate.loss,
+        first_loss=guards.first_loss,
+        typical=jnp.maximum(iterate.norm / trial.precision.size**0.5, 1)
+        * iterate.units,
+        routine=~guards.stalled,
+        grew=iterate.norm > guards.first_norm,
+        lenient=guards.failed_tests > 0,
+        mismatch=guards.mismatch,
+    )
+    model = Model(line.origin, line.gradient, line.direction, line.loss, search.basis)
+    test, model, better = stages.take(
+        search.test, model, evaluation, ~begun, run, trial.precision
+    )
+
+    iterate = select(better, trial.as_iterate(evaluation, iterate.units), iterate)
+    lower = better & (iterate.loss < guards.best_loss - loss_noise(search, trial))
+    gain = test.gained + jnp.where(test.stepped, test.predicted, 0)
+    few = trial.precision.size <= FEW_PARAMETERS
+    regular = ~(test.flat | test.falling) & (gain > 0)
+    productive = (gain > probe.PRODUCTIVE * run.stake) | (regular & run.routine & few)
+    elsewhere = test.verdict == Verdict.ELSEWHERE
+    failed = elsewhere & (guards.stalled | productive)
+    failures = jnp.where(lower, 0, guards.failed_tests) + failed
+    guards = guards._replace(
+        best_loss=jnp.where(lower, iterate.loss, guards.best_loss),
+        failed_tests=failures,
+        stalled=guards.stalled | (test.verdict == Verdict.ELSEWHERE),
+    )
+    endings = [
+        (test.verdict == Verdict.MINIMUM, Status.CONVERGED),
+        (test.verdict == Verdict.DIVERGED, Status.UNBOUNDED),
+        (test.verdict == Verdict.BLIND, Status.STALLED),
+        (failures > _MOST_FAILURES, Status.STALLED),
+    ]
+    status = first_match(endings, info.status)
+    phases = [
+        (test.verdict == Verdict.PENDING, Phase.PROBE),
+        (status != info.status, Phase.REFRESH),
+        (failed, Phase.RESET),
+        (test.verdict == Verdict.CLOSER, Phase.VERIFY),
+    ]
+    phase = first_match(phases, Phase.REFRESH)
+    search = search._replace(
+        iterate=iterate,
+        line=line._replace(
+            origin=model.origin,
+            gradient=model.gradient,
+            direction=model.direction,
+            loss=model.loss,
+            phase=phase,
+        ),
+        safeguards=guards,
+        info=info._replace(
+            n_iters=info.n_iters + better,
+            n_restarts=info.n_restarts + (phase == Phase.RESET),
+            status=status,
+            adopted=info.adopted | better,
+        ),
+        test=test,
+        basis=model.basis,
+    )
+    # In these units, a step of length 1 has the energy of that gain.
+    factor = jnp.sqrt(gain) / jnp.sqrt(test.resolved)
+    # A saturated weight has no curvature, and must not be free to run away.
+    sizes = jnp.maximum(jnp.abs(iterate.params), run.typical)
+    units = jnp.minimum(test.lengths * factor, jnp.where(regular & few, jnp.inf, sizes))
+    # At a saddle from which the run has only now begun, curvature says little.
+    escaped = ~regular & (2 * gain > run.drop) & test.falling
+    search = _in_units(search, units, failed & productive & ~escaped)
+    trusted = (_TRUSTED_GROWTH if few else 2) * search.iterate.norm
+    trusted = jnp.where(elsewhere & regular, trusted, guards.trusted_norm)
+    return search._replace(safeguards=search.safeguards._replace(trusted_norm=trusted))
+
+
+def _in_units(search: Search, units: Array, wanted: Array) -> Search:
+    iterate, guards = search.iterate, search.safeguards
+    units = jnp.where(wanted & (units > 0) & jnp.isfinite(units), units, iterate.units)
+    (norm,) = norms(iterate.params / units)
+    return search._replace(
+        iterate=iterate._replace(units=units, norm=norm),
+        safeguards=guards._replace(
+            first_norm=jnp.where(wanted, norm, guards.first_norm),
+            best_steepness=jnp.where(
+                wanted, largest(norm.dtype), guards.best_steepness
+            ),
+        ),
+    )
