@@ -1,0 +1,19 @@
+"""A small part of the benchmark of statuses, with a seed of its own."""
+
+import pytest
+
+from examples.benchmarks.statuses import judge, problem
+from examples.benchmarks.statuses.families import FAMILIES, MODELS
+from examples.benchmarks.statuses.solvers import solve
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_the_status_is_true(family):
+    first = [model.family for model in MODELS].index(family)
+    right = 0
+    for turn in range(30):
+        drawn = problem(7, first + turn * len(MODELS))
+        answer = solve("ssnaq", drawn)
+        assert answer.success == judge(drawn, answer.point).right, drawn
+        right += answer.success
+    assert right >= 28
