@@ -26,6 +26,12 @@ def seeded(seed: Array, like: Array, size: int) -> Array:
     return jnp.where(position < size, jnp.where(uniform < 0.5, uniform - 1, uniform), 0)
 
 
+def is_dormant(model: Model, size: int) -> Array:
+    """Where a network that was started at zeros has not moved, and has no slope."""
+    real = jnp.arange(model.origin.size) < size
+    return real & (model.origin == 0) & (model.gradient == 0)
+
+
 def scaled(direction: Array, lengths: Array) -> Array:
     """`direction` at about the length that resolves its curvature."""
     spans = ratio(direction, lengths)

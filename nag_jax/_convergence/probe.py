@@ -51,6 +51,7 @@ class Reading(NamedTuple):
     sloped: Array  # The slope is more than rounding.
     lost: Array  # The probe is too long to say anything of its origin.
     done: Array
+    unsure: Array  # It is done only because no other length is left to try.
     factor: Array  # For the length of the next try.
 
 
@@ -99,12 +100,13 @@ def is_worth_going_far(gain: Array, run: Run) -> Array:
 
 
 def shows_noise(probe: Probe, run: Run) -> Array:
-    """Whether the loss jumped a little, although its gradient stayed as it was."""
+    """Whether the loss jumped a little, although its slope stayed about as small."""
     jump, descent = jnp.abs(probe.rise - probe.trapezoid), jnp.abs(probe.slope)
-    steady = jnp.abs(probe.energy) < _VANISHED**0.5 * descent
+    end = jnp.abs(probe.slope + probe.energy)
+    steady = jnp.minimum(descent, end) > _VANISHED**0.5 * jnp.maximum(descent, end)
     return (
         steady
-        & (descent < _VANISHED * jump)
+        & (descent + end < _VANISHED * jump)
         & (jump < _LOUDEST * (jnp.abs(run.loss) + run.drop))
     )
 
@@ -124,7 +126,8 @@ def gain(
     # Far out on a tail, the slopes promise much more than the loss gives.
     kept = run.mismatch | (by_slopes <= _BRACKET * jnp.maximum(by_loss, noise))
     amount = jnp.where(seen, by_loss, jnp.where(hidden, by_slopes, 0))
-    return jnp.where(probe.finite & kept & (by_slopes > 0), amount, 0)
+    agreed = (by_slopes > 0) | (seen & (by_loss > PRODUCTIVE * run.drop))
+    return jnp.where(probe.finite & kept & agreed, amount, 0)
 
 
 def read(
@@ -136,7 +139,7 @@ def read(
     precision: Precision,
 ) -> tuple[Array, Reading]:
     """The probe less its parts along the basis, and what that shows."""
-    least, size, seeded = test.resolved, len(model.basis), test.stage == Stage.SEEDED
+    least, size, seeded = test.resolved, len(model.basis), test.seeded
     step, shared, conjugates = probe.step, jnp.zeros_like(least), jnp.array(False)
     single = (test.stage == Stage.NEWTON) & (size == precision.size) & ~test.conjugated
     if size == precision.size:
@@ -165,6 +168,10 @@ def read(
     # A probe is lost if it leaves the basin, a curved valley, or the loss's domain.
     explained = NOISE_MARGIN * (jnp.abs(probe.slope) + jnp.abs(probe.energy))
     lost = ~run.mismatch & (probe.rise > explained + _ABOVE_NOISE * test.noise + least)
+    kinked = probe.rise - probe.trapezoid > jnp.abs(probe.energy) / NOISE_MARGIN
+    lost |= kinked & (
+        probe.rise > PRODUCTIVE * run.drop + _ABOVE_NOISE * test.noise + least
+    )
     lost |= jnp.abs(probe.slope + probe.energy) < _VANISHED * descent
     lost |= ~probe.finite | (test.conjugated & ~conjugates)
     lost &= (gained == 0) & ~shows_noise(probe, run)
@@ -202,7 +209,10 @@ def read(
     factor = jnp.where(unguided, jnp.minimum(factor, extent**-0.5), factor)
 
     done = curved | (unguided & (_SPARE**2 * extent > 1)) | (falling & (gained > clear))
-    done |= (test.tries + 1 >= _MOST_TRIES) | (~lost & ~cancelled & (room < _SPARE))
+    done |= ~lost & ~cancelled & (room < _SPARE)
+    unsure = ~done & (test.tries + 1 >= _MOST_TRIES)
     sloped = jnp.where(lost, test.sloped, sloped)
-    reading = Reading(energy, conjugates, curved, falling, sloped, lost, done, factor)
+    reading = Reading(
+        energy, conjugates, curved, falling, sloped, lost, done | unsure, unsure, factor
+    )
     return step, computed_once(reading)

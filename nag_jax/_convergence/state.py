@@ -16,12 +16,13 @@ FEW_PARAMETERS = 64
 class Stage(enum.IntEnum):
     TAIL = 0  # Where the gradient has underflowed: twice the parameters, and half.
     NOISE = 1  # Steps of a few roundings, which show the noise.
-    LENGTHS = 2  # With many parameters: the length at which each one responds.
-    NEWTON = 3  # Conjugate directions, which add up to Newton's step.
-    STEP = 4  # That step.
-    SEEDED = 5  # Random directions, which find the ways down that have no curvature.
-    SADDLE = 6  # With many parameters: conjugate directions from a random point.
-    DONE = 7
+    DORMANT = 2  # Random steps of the parameters that are still zero, with no slope.
+    LENGTHS = 3  # With many parameters: the length at which each one responds.
+    NEWTON = 4  # Conjugate directions, which add up to Newton's step.
+    STEP = 5  # That step.
+    SEEDED = 6  # Random directions, which find the ways down that have no curvature.
+    SADDLE = 7  # With many parameters: conjugate directions from a random point.
+    DONE = 8
 
 
 class Verdict(enum.IntEnum):
@@ -51,7 +52,7 @@ class Test(NamedTuple):
     curved: Flag  # Whether any direction curves up.
     falling: Flag  # Whether any curves down.
     flat: Flag  # Whether any has no curvature that can be measured.
-    rough: Flag  # Whether any has a slope, but no minimum to be found.
+    rough: Flag  # Whether any had to be given up, or has a slope but no minimum.
     # The search for the right length along the present direction.
     tries: Counter
     misses: Counter  # Points in a row that were not the one asked for.
@@ -60,6 +61,19 @@ class Test(NamedTuple):
     sloped: Flag  # Whether the last probe that was not lost had a real slope.
     mirrored: Flag  # Whether this is the direction's second side.
     conjugated: Flag  # Whether it is no longer that of a single parameter.
+
+    @property
+    def seeded(self) -> Array:
+        return (self.stage == Stage.DORMANT) | (self.stage == Stage.SEEDED)
+
+    @property
+    def solving(self) -> Array:
+        return (self.stage == Stage.NEWTON) | (self.stage == Stage.SADDLE)
+
+    @property
+    def searching(self) -> Array:
+        """Whether the stage looks for the right length along each direction."""
+        return self.seeded | self.solving
 
 
 class Model(NamedTuple):
@@ -96,6 +110,12 @@ class Run(NamedTuple):
 def stake(first_loss: Array, loss: Array) -> Array:
     """The loss's drop so far, or all that is left if it falls towards zero."""
     return jnp.minimum(jnp.abs(loss), jnp.maximum(first_loss - loss, 0))
+
+
+def has_plunged(first_loss: Array, loss: Array) -> Array:
+    """Whether the loss has fallen so far that its square would soon overflow."""
+    depth = float(jnp.finfo(loss.dtype).max) ** 0.45
+    return loss < jnp.minimum(first_loss, 0) - depth - jnp.abs(first_loss)
 
 
 def empty_basis(size: int, dtype: DTypeLike) -> Array:

@@ -255,4 +255,9 @@ def _note_progress(
 
     bent = outcome.accepted & (trial.curvature < _BENT * trial.start_slope)
     nonconvex = memory["nonconvex"] | (bent & ~trial.negligible).astype(jnp.int32)
-    return {"reach": reach, "progress": progress, "held": held, "nonconvex": nonconvex}, doubts
+    return {
+        "reach": reach,
+        "progress": progress,
+        "held": held,
+        "nonconvex": nonconvex,
+    }, doubts

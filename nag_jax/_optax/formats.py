@@ -121,7 +121,12 @@ def _complete_format_1(fields: dict[str, dict[str, Any]]) -> None:
     fields["basis"] = {"rows": np.zeros(())}
     if "radius" in fields["memory"]:
         none = np.zeros_like(line["phase"])
-        fields["memory"] |= {"warming": none, "held": none, "nonconvex": none, "reach": iterate["norm"]}
+        fields["memory"] |= {
+            "warming": none,
+            "held": none,
+            "nonconvex": none,
+            "reach": iterate["norm"],
+        }
         fields["memory"]["progress"] = np.ones_like(line["loss"])
 
 

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from nag_jax._algebra import ratio
+from nag_jax._convergence.state import has_plunged
 from nag_jax._records import Evaluation
 from nag_jax._search.classify import (
     MAX_REJECTIONS,
@@ -142,7 +143,8 @@ def _status(
 ) -> Array:
     previous, largest = search.info.status, float(jnp.finfo(trial.norm.dtype).max)
     # Stop while squares are still representable.
-    diverged = (trial.norm > largest**0.4) | (evaluation.loss < -(largest**0.45))
+    diverged = trial.norm > largest**0.4
+    diverged |= has_plunged(guards.first_loss, evaluation.loss)
     still_stopped = (previous >= FIRST_STOP) & (previous != Status.NON_FINITE)
     changing = guards.loss_changes > _CHANGES_TO_REPORT
     # The way back from a far trial can round to a point outside the loss's domain.

@@ -45,8 +45,14 @@ def movable(
         return optax.tree.vdot(signs, optax.tree.sub(point, params)).real
 
     keywords = {"value": plane(params), "grad": signs, "value_fn": plane}
-    updates = optimizer.update(signs, state, params, **keywords)[0]
-    return jax.tree.map(lambda x: x != 0, updates)
+
+    # A stall can leave the state without a step, and a schedule can begin at zero.
+    def turn(index: Array, free: Tree) -> Tree:
+        either = select(index == 0, state, optimizer.init(params))
+        updates = optimizer.update(signs, either, params, **keywords)[0]
+        return jax.tree.map(lambda x, update: x | (update != 0), free, updates)
+
+    return lax.fori_loop(0, 2, turn, optax.tree.zeros_like(params, bool))
 
 
 def judge(
@@ -72,7 +78,7 @@ def judge(
         lambda m, x: m * (1 + 1j if jnp.iscomplexobj(x) else 1), free, grad
     )
     free = layout.flatten(free, like) != 0
-    at_rest = ~jnp.any(free)  # Such as at the end of a schedule.
+    at_rest = ~jnp.any(free)
     free |= at_rest
 
     def turn(loop: _Loop) -> _Loop:

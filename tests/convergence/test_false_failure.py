@@ -131,7 +131,9 @@ def test_separable_data_have_no_finite_minimum(dtype):
         x = np.random.default_rng(seed).normal(size=(50, 3)).astype(dtype)
         x *= np.sign(x @ np.array([1, -2, 0.5], dtype))[:, None]
         result = minimize(
-            lambda w, x: jnp.mean(jax.nn.softplus(-x @ w)), np.zeros(3, dtype), args=(x,)
+            lambda w, x: jnp.mean(jax.nn.softplus(-x @ w)),
+            np.zeros(3, dtype),
+            args=(x,),
         )
         assert result.status == Status.UNBOUNDED and result.n_evals < 3000
 

@@ -87,7 +87,7 @@ def assert_whole(name, params, state, same_curvature=True):
     assert_array_equal(numbers, saved["[1].search.numbers"][:15])
     assert guards.loss_changes == saved["[1].search.numbers"][-1]
     counters = [line.estimated, line.phase, guards.rejections, guards.mismatches]
-    counters += [guards.mismatch, guards.unimproved, guards.failed_probes, info.n_iters]
+    counters += [guards.mismatch, guards.unimproved, guards.failed_tests, info.n_iters]
     counters += [info.n_evals, info.n_restarts, info.status, info.adopted]
     counters += [info.monotone, info.left_at_iterate, info.fell_back]
     assert_array_equal(counters, saved["[1].search.counters"])

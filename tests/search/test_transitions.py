@@ -18,8 +18,8 @@ from nag_jax._methods.mnaq import Mnaq
 from nag_jax._methods.naq import Naq
 from nag_jax._methods.ssnaq import Ssnaq
 from nag_jax._optax.states import pack, unpack
+from nag_jax._records import Evaluation, Precision
 from nag_jax._search import iteration
-from nag_jax._search.measure import Evaluation, Precision
 from nag_jax._search.state import Phase
 
 EPS, NAN, UNKNOWN = np.finfo(float).eps, np.nan, np.finfo(float).max
@@ -28,11 +28,12 @@ RAW_MNAQ, RAW_NAQ = Mnaq(monotone=False), Naq(monotone=False)
 START, RESET, REFRESH, VERIFY, PROBE, LOOKAHEAD, TRIAL, FORCED = list(Phase)[:8]
 
 USUAL = {
-    "iterate": {"loss": 1, "grad_norm": 2**0.5, "norm": 2**0.5, "rounding": 2 * EPS},
+    "iterate": {"loss": 1, "grad_norm": 2**0.5, "norm": 2**0.5, "rounding": 2 * EPS}
+    | {"steepness": 2**0.5},
     "line": {"gradient": 1, "direction": -1, "loss": 1, "slope": -2, "length": 2**0.5}
     | {"step_size": 0.5, "phase": TRIAL},
     "safeguards": {"first_loss": 1, "first_norm": 2**0.5, "best_loss": 1}
-    | {"steepest": 2**0.5, "best_grad_norm": 2**0.5},
+    | {"best_steepness": 2**0.5},
     "info": {},
 }
 
@@ -50,7 +51,7 @@ def after(method, state, at=0.5, loss=None, grad=None, changed=False, momentum=0
     H = state.pop("H", 1.0)
     curvature = Inverse.init(2, float, 0)
     curvature = replace(curvature, matrix=H * jnp.eye(2), products=H * jnp.ones((1, 2)))
-    search = iteration.init(method, jnp.ones(2), curvature)
+    search = iteration.init(method, jnp.ones(2), 2, curvature)
     records = {}
     for name, usual in USUAL.items():
         record = getattr(search, name)
@@ -473,13 +474,6 @@ TABLE = {
         {"line.step_size": 1},
     ),
     "unless its loss is new": (SSNAQ, at(VERIFY), {"at": 1, "loss": 2}, TRIAL, {}),
-    "a failed test resets H": (
-        SSNAQ,
-        at(PROBE),
-        {"at": 1 - 1e-8, "loss": NAN},
-        RESET,
-        {"info.n_restarts": 1},
-    ),
 }
 
 
