@@ -88,7 +88,7 @@ def moved(model: Model, probe: Probe, share: Array) -> Model:
 
 
 def conjugate_gradient(model: Model, test: Test, probe: Probe, follows: Array) -> Array:
-    """Steepest descent in units of the lengths, made conjugate to a probe it follows."""
+    """Steepest descent in units of the lengths, conjugate to a probe it follows."""
     slopes = test.lengths * model.gradient
     descent = -test.lengths * ratio(slopes, jnp.max(jnp.abs(slopes)))
     share = sums(descent * probe.change)[0] / probe.energy

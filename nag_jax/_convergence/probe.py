@@ -126,7 +126,7 @@ def gain(
     # Far out on a tail, the slopes promise much more than the loss gives.
     kept = run.mismatch | (by_slopes <= _BRACKET * jnp.maximum(by_loss, noise))
     amount = jnp.where(seen, by_loss, jnp.where(hidden, by_slopes, 0))
-    agreed = (by_slopes > 0) | (seen & (by_loss > PRODUCTIVE * run.drop))
+    agreed = (by_slopes > 0) | (seen & (by_loss > PRODUCTIVE * run.stake))
     return jnp.where(probe.finite & kept & agreed, amount, 0)
 
 
@@ -168,10 +168,8 @@ def read(
     # A probe is lost if it leaves the basin, a curved valley, or the loss's domain.
     explained = NOISE_MARGIN * (jnp.abs(probe.slope) + jnp.abs(probe.energy))
     lost = ~run.mismatch & (probe.rise > explained + _ABOVE_NOISE * test.noise + least)
-    kinked = probe.rise - probe.trapezoid > jnp.abs(probe.energy) / NOISE_MARGIN
-    lost |= kinked & (
-        probe.rise > PRODUCTIVE * run.drop + _ABOVE_NOISE * test.noise + least
-    )
+    overshoot = PRODUCTIVE * run.drop + _ABOVE_NOISE * test.noise + _TOO_LONG**2 * least
+    lost |= sloped & ~run.mismatch & (probe.rise > overshoot)
     lost |= jnp.abs(probe.slope + probe.energy) < _VANISHED * descent
     lost |= ~probe.finite | (test.conjugated & ~conjugates)
     lost &= (gained == 0) & ~shows_noise(probe, run)
@@ -212,7 +210,6 @@ def read(
     done |= ~lost & ~cancelled & (room < _SPARE)
     unsure = ~done & (test.tries + 1 >= _MOST_TRIES)
     sloped = jnp.where(lost, test.sloped, sloped)
-    reading = Reading(
-        energy, conjugates, curved, falling, sloped, lost, done | unsure, unsure, factor
-    )
+    flags = conjugates, curved, falling, sloped, lost, done | unsure, unsure
+    reading = Reading(energy, *flags, factor)
     return step, computed_once(reading)

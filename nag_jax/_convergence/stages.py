@@ -1,8 +1,8 @@
 """Test whether a point is a minimum, one evaluation at a time.
 
 The test measures the noise in the loss, and then the curvature along a set of conjugate
-directions. The point is a minimum if none of them leads down, and if Newton's step gains
-nothing that either the loss or the slopes can resolve. Every length comes from these
+directions. The point is a minimum if none of them leads down, and if Newton's step
+gains nothing that the loss or the slopes can resolve. Every length comes from these
 measurements, so the units and origins of the parameters and the loss do not matter.
 """
 
@@ -114,7 +114,7 @@ def _advance(
     new = new._replace(gained=new.gained + gain, rough=new.rough | astray)
     better = (gain > 0) | stepped
 
-    # Parameters that the loss ignores, or that have saturated, must not be carried along.
+    # Parameters that the loss ignores, or that have saturated, must not move along.
     way = evaluation.params - run.params
     part = jnp.abs(model.gradient * way) + jnp.abs(evaluation.gradient * way)
     idle = (

@@ -26,7 +26,7 @@ _KEPT = 1 / 8  # Of the gain that the slopes promise. A tail gives less.
 _CONTRACTION = 4  # The least by which Newton's steps must cut the gain that is left.
 # A gradient that is noisy or biased leaves a gain that no step can take. It is believed
 # to be noise up to these shares of the loss's drop, and of the loss.
-_NOISY_DROP, _NOISY_LOSS = 1e-6, 1e-3
+_NOISY_DROP, _NOISY_LOSS = 1e-8, 1e-3
 
 
 def judge_step(

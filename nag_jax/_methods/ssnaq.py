@@ -100,8 +100,8 @@ def al_baali(b: Array, h: Array, n: int) -> tuple[Array, Array]:
 def vanishing_shift(search: Search, trial: Trial) -> Array:
     """ξ: the paper's ω‖∇E‖, made free of scales, and strongest where progress is slow.
 
-    It keeps a step below about 1/ω of the radius R. Without it, self-scaling follows the
-    tails of a network's activations out to infinity, for no real gain.
+    It keeps a step below about 1/ω of the radius R. Without it, self-scaling follows
+    the tails of a network's activations out to infinity, for no real gain.
     """
     iterate, guards, memory = search.iterate, search.safeguards, search.memory
     radius = jnp.maximum(jnp.maximum(memory["reach"], guards.first_norm), 1)

@@ -103,6 +103,7 @@ def _test(search: Search, evaluation: Evaluation, trial: Trial, begun: Array) ->
     units = jnp.minimum(test.lengths * factor, jnp.where(regular & few, jnp.inf, sizes))
     # At a saddle from which the run has only now begun, curvature says little.
     escaped = test.falling & ((2 * gain > run.drop) | ~test.curved)
+    escaped |= ~(test.curved | test.flat)
     search = _in_units(search, units, failed & productive & ~escaped)
     trusted = (_TRUSTED_GROWTH if few else 2) * search.iterate.norm
     trusted = jnp.where(elsewhere & regular, trusted, guards.trusted_norm)

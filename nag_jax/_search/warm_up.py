@@ -1,7 +1,7 @@
 """Find the length of the first step, when nothing is known of the curvature.
 
-The size of the parameters is no guide if their origin is far away. So the first trial is
-a few roundings long, and trials grow quickly for as long as the slope barely changes.
+The size of the parameters is no guide if their origin is far away. So the first trial
+is a few roundings long, and trials grow quickly while the slope barely changes.
 """
 
 from typing import NamedTuple

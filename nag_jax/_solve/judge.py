@@ -38,7 +38,7 @@ def movable(
     params: Tree,
     grad: Tree,
 ) -> Tree:
-    """Where the optimizer would follow the gradient: not at a frozen leaf or a bound."""
+    """Where the optimizer follows the gradient: not at a frozen leaf or a bound."""
     signs = jax.tree.map(lambda g: jnp.where(g == 0, 1, jnp.sign(g)), grad)
 
     def plane(point: Tree) -> Array:
