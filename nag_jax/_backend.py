@@ -7,7 +7,7 @@ import itertools
 import operator
 from collections.abc import Callable
 from functools import partial, reduce
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -17,8 +17,6 @@ from jax.experimental.xla_metadata import set_xla_metadata
 from jax.typing import DTypeLike
 
 from nag_jax._host import host_memory
-
-T = TypeVar("T")
 
 WORKAROUNDS = {
     *("one_kernel", "computed_once", "joint_sums", "striped_sums", "written_out"),
@@ -62,8 +60,8 @@ def capacity(devices: int = 1) -> int:
 def loss_precision() -> str | None:
     """For the products in a loss: the user's choice, or else full precision."""
     chosen = jax.config.values["jax_default_matmul_precision"]
-    # A CPU is exact by default, and after JAX 0.10 asking for more slows it down.
-    slows = uses("default_precision") and on_cpu() and jax.__version_info__ >= (0, 11)
+    # A CPU is exact by default, and asking for more slows it down.
+    slows = uses("default_precision") and on_cpu()
     return chosen or (None if slows else "highest")
 
 
@@ -115,7 +113,7 @@ def dot(a: Array, b: Array) -> Array:
     highest = partial(jnp.matmul, precision=lax.Precision.HIGHEST)
     if a.ndim == b.ndim == 1 or not uses("default_precision"):
         return highest(a, b)
-    # A CPU is exact by default, and in JAX 0.12 asking for more slows it down.
+    # A CPU is exact by default, and asking for more slows it down.
     default = partial(jnp.matmul, precision=lax.Precision.DEFAULT)
     return lax.platform_dependent(a, b, cpu=default, default=highest)
 
@@ -154,7 +152,7 @@ def cut(vector: Array, sizes: list[int]) -> list[Array]:
     ]
 
 
-def repeat_in_place(turns: Array, turn: Callable[[Array, T], T], operand: T) -> T:
+def repeat_in_place[T](turns: Array, turn: Callable[[Array, T], T], operand: T) -> T:
     """Rare work on large arrays. A loop writes in place, where a branch would copy.
 
     `turn` must use its index, or XLA does the work ahead of the loop. This is the same
@@ -163,7 +161,7 @@ def repeat_in_place(turns: Array, turn: Callable[[Array, T], T], operand: T) -> 
     return lax.fori_loop(0, turns.astype(jnp.int32), turn, operand)
 
 
-def computed_once(tree: T) -> T:
+def computed_once[T](tree: T) -> T:
     """`tree`, with its scalars worked out together, before anything reads them.
 
     On a CPU, XLA copies cheap scalar logic into every loop that needs its result. It
@@ -190,7 +188,7 @@ def _larger_of_each_and_itself(scalars: dict[int, Array]) -> dict[int, Array]:
 _larger_of_each_and_itself.defjvp(lambda primals, tangents: (*primals, *tangents))
 
 
-def as_one_kernel(step: Callable[..., T]) -> Callable[..., T]:
+def as_one_kernel[T](step: Callable[..., T]) -> Callable[..., T]:
     """Compile `step(state, *inputs)`, which gives a new state, to one kernel.
 
     XLA launches a kernel for nearly every scalar, and hands the launches between

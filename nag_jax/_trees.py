@@ -4,7 +4,7 @@ import contextlib
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -15,7 +15,6 @@ from jax.core import Tracer
 from jax.typing import ArrayLike
 
 Tree = Any
-T = TypeVar("T")
 
 
 def is_array(leaf: Any) -> bool:
@@ -71,7 +70,7 @@ def combine(a: ArrayLike, x: Tree, b: ArrayLike, y: Tree) -> Tree:
     )
 
 
-def select(condition: Array, if_true: T, if_false: T) -> T:
+def select[T](condition: Array, if_true: T, if_false: T) -> T:
     return jax.tree.map(functools.partial(jnp.where, condition), if_true, if_false)
 
 
@@ -118,7 +117,7 @@ def split(
     return dynamic, Skeleton(structure, static)
 
 
-def jit_when_eager(function: Callable[..., T]) -> Callable[..., T]:
+def jit_when_eager[T](function: Callable[..., T]) -> Callable[..., T]:
     """Compile direct calls once, with functions, strings and integers as static."""
 
     @functools.partial(jax.jit, static_argnums=1)

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+import pytest
 
 import nag_jax
 
@@ -14,6 +15,22 @@ QUASI_NEWTON = {
     for factory in (nag_jax.ssnaq, nag_jax.mnaq, nag_jax.naq)
     for storage, memory_size in (("dense", "dense"), ("limited", 5))
 }
+
+
+def first_of(cases, count=1):
+    """`cases` for `parametrize`. Beyond the first few, they run with --exhaustive."""
+    return [
+        pytest.param(
+            *(case if isinstance(case, tuple) else [case]),
+            marks=[pytest.mark.exhaustive] * (i >= count),
+        )
+        for i, case in enumerate(cases)
+    ]
+
+
+# The first three cover the methods, and the first four the kinds of storage too.
+_ORDER = ["ssnaq-dense", "mnaq-dense", "naq-limited", "ssnaq-limited"]
+METHODS = [*_ORDER, *(name for name in QUASI_NEWTON if name not in _ORDER)]
 
 
 def rosenbrock(x):
@@ -48,6 +65,18 @@ def run_steps(tx, loss, params, steps, state=None):
         return step(tx, loss, *carry), None
 
     return jax.jit(lambda carry: jax.lax.scan(body, carry, length=steps)[0])(carry)
+
+
+def eager_steps(tx, loss, params, steps, state=None):
+    """The same without jit, so that tests share the optimizer's compiled step."""
+    evaluate = jax.jit(jax.value_and_grad(loss))
+    params = jax.tree.map(jnp.asarray, params)
+    state = tx.init(params) if state is None else state
+    for _ in range(steps):
+        value, grads = evaluate(params)
+        updates, state = tx.update(grads, state, params, value=value)
+        params = optax.apply_updates(params, updates)
+        yield params, state
 
 
 def iterates(tx, loss, start, steps):

@@ -15,20 +15,13 @@ def blocks(page):
 
 
 PAGES = [page for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")] if blocks(page)]
-CASES = [(page, False) for page in sorted(PAGES)] + [(ROOT / "docs/recipes.md", True)]
 
 
 @pytest.mark.several_devices
-@pytest.mark.parametrize(
-    ("page", "with_flax"), CASES, ids=lambda x: getattr(x, "name", x)
-)
-def test_code_blocks_run(page, with_flax):
-    setup, *others = blocks(page)
-    chosen = [block for block in others if ("from flax" in block) == with_flax]
-    if with_flax:
-        pytest.importorskip("flax.nnx", exc_type=ImportError)
+@pytest.mark.parametrize("page", sorted(PAGES), ids=lambda page: page.name)
+def test_code_blocks_run(page):
     namespace = {}
-    for block in (setup, *chosen):
+    for block in blocks(page):
         exec(compile(block, page.name, "exec"), namespace)
 
 

@@ -7,7 +7,7 @@ import optax
 import pytest
 
 from nag_jax import diagnostics, eval_params, minimize, mnaq, nag, ssnaq, sweep
-from tests.problems import step
+from tests.problems import first_of, step
 
 START = {"a": np.zeros(2, np.float32), "b": np.zeros((2, 2), np.float32)}
 
@@ -34,7 +34,9 @@ def strict():
 
 @pytest.mark.parametrize(
     "tx",
-    [optax.flatten(ssnaq()), mnaq(memory_size=3), optax.flatten(nag(0.3, 0.5))],
+    first_of(
+        [optax.flatten(ssnaq()), mnaq(memory_size=3), optax.flatten(nag(0.3, 0.5))]
+    ),
     ids=["ssnaq", "mnaq", "nag"],
 )
 def test_your_own_loop(tx):

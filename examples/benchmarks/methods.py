@@ -42,7 +42,6 @@ class Peer(NamedTuple):
     needs_jacobian: bool = False
     max_size: float = math.inf  # Above it a budget holds only a few steps, if any.
     needs_float64: bool = False
-    optional_module: str | None = None  # Installed only with Python 3.12 or later.
 
 
 def _jax(stepper: Callable[..., peers.Stepper], **options: Any) -> Callable:
@@ -65,7 +64,7 @@ def _scipy_least_squares(colour: str, **options: str) -> Peer:
 
 def _randngd(colour: str, **options: bool) -> Peer:
     runner = _jax(gauss_newton.randngd, **options)
-    return Peer(runner, colour, True, needs_float64=True, optional_module="randngd")
+    return Peer(runner, colour, True, needs_float64=True)
 
 
 PEERS = {
@@ -75,9 +74,7 @@ PEERS = {
     "optimistix-lbfgs": Peer(_jax(peers.optimistix_lbfgs), "#bcbd22"),
     "optimistix-lm": Peer(_jax(peers.optimistix_lm), "#8c564b", True, 1000),
     "optimistix-lm-qr": Peer(_jax(peers.optimistix_lm, qr=True), "#c49c94", True, 1000),
-    "nlls-gram": Peer(
-        _jax(gauss_newton.nlls_gram), "#e377c2", True, optional_module="nlls_gram"
-    ),
+    "nlls-gram": Peer(_jax(gauss_newton.nlls_gram), "#e377c2", True),
     "randngd": _randngd("#393b79"),
     "randngd-nystrom": _randngd("#6b6ecf", sketched=True),
     "scipy-trf": _scipy_least_squares("#8c6d31", tr_solver="exact"),

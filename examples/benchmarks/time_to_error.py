@@ -7,7 +7,6 @@ Run it on an otherwise idle machine. Neither compilation nor the errors are time
 """
 
 import argparse
-import importlib.util
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -59,11 +58,6 @@ def _applies(method: str, problem: Problem, like: jax.Array) -> bool:
         and (problem.terms is not None or not peer.needs_jacobian)
         and (like.dtype == np.float64 or not peer.needs_float64)
     )
-
-
-def _is_missing(method: str) -> bool:
-    module = method in PEERS and PEERS[method].optional_module
-    return bool(module) and importlib.util.find_spec(module) is None
 
 
 def _curve(run: Runner, problem: Problem, seed: int, seconds: float) -> Curve:
@@ -138,9 +132,6 @@ def main(arguments: Sequence[str] | None = None) -> None:
     suite, path = SUITES[options.suite], options.out / f"{options.suite}.json"
     jax.config.update("jax_enable_x64", suite.float64)
     chosen = suite.methods if options.methods is None else options.methods
-    if missing := list(filter(_is_missing, chosen)):
-        print(f"Left out, as not installed (Python 3.12+): {', '.join(missing)}\n")
-        chosen = [method for method in chosen if method not in missing]
     saved = record.load(path) if options.reuse and path.exists() else {}
 
     records = {}

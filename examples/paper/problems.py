@@ -21,7 +21,7 @@ class Scale(NamedTuple):
     radius: np.ndarray | float = 1.0
 
     @classmethod
-    def spanning(cls, values: np.ndarray) -> "Scale":
+    def spanning(cls, values: np.ndarray) -> Scale:
         """The scale that takes each row of `values` to [-1, 1]."""
         low, high = values.min(1, keepdims=True), values.max(1, keepdims=True)
         return cls((high + low) / 2, (high - low) / 2)

@@ -21,6 +21,7 @@ _SPARE = 2  # On a new length, so that it is enough at the first try.
 _PAST_MINIMUM = 1.25  # So that the slope there tells a minimum from a tail.
 _VANISHED = 1e-4  # Of the slope at the origin.
 _LOUDEST = 1e-3  # Of the loss. A larger jump is an edge, not noise.
+_COARSE = 1e-8  # Of the loss's drop. A far origin makes rounding so large.
 _MOST_TRIES = 24  # Enough to cross the range of float64.
 _LARGEST_SHARE = 0.5  # Of a parameter's size, for a probe that shows no slope.
 
@@ -51,7 +52,7 @@ class Reading(NamedTuple):
     sloped: Array  # The slope is more than rounding.
     lost: Array  # The probe is too long to say anything of its origin.
     done: Array
-    unsure: Array  # It is done only because no other length is left to try.
+    unsure: Array  # No length was right, and rounding could hide a slope.
     factor: Array  # For the length of the next try.
 
 
@@ -208,8 +209,10 @@ def read(
 
     done = curved | (unguided & (_SPARE**2 * extent > 1)) | (falling & (gained > clear))
     done |= ~lost & ~cancelled & (room < _SPARE)
-    unsure = ~done & (test.tries + 1 >= _MOST_TRIES)
+    given_up = ~done & (test.tries + 1 >= _MOST_TRIES)
+    # A bent valley of minima also ends so. Only coarse floats could hide its slope.
+    unsure = given_up & (test.rounding > _COARSE * run.drop)
     sloped = jnp.where(lost, test.sloped, sloped)
-    flags = conjugates, curved, falling, sloped, lost, done | unsure, unsure
+    flags = conjugates, curved, falling, sloped, lost, done | given_up, unsure
     reading = Reading(energy, *flags, factor)
     return step, computed_once(reading)

@@ -139,7 +139,7 @@ class Curvature(Protocol):
 
     @classmethod
     def holding(
-        cls, other: "Curvature", gradient: np.ndarray, length: int, pairs: Any
+        cls, other: Curvature, gradient: np.ndarray, length: int, pairs: Any
     ) -> Self:
         """As much of `other`'s H as fits. It will then be padded to `length`."""
         ...

@@ -6,7 +6,7 @@ One vector means that the iteration costs the same few kernels for any number of
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
@@ -18,8 +18,6 @@ from nag_jax import _backend
 from nag_jax._records import Precision
 from nag_jax._trees import Tree, is_traced, working_dtype
 
-T = TypeVar("T")
-
 
 @dataclass(frozen=True)
 class Layout:
@@ -29,7 +27,7 @@ class Layout:
     leaves: tuple[Any, ...]  # Their types: shape, dtype and explicit sharding.
 
     @classmethod
-    def of(cls, tree: Tree) -> "Layout":
+    def of(cls, tree: Tree) -> Layout:
         leaves, structure = jax.tree.flatten(tree)
         return cls(structure, tuple(jax.typeof(leaf) for leaf in leaves))
 
@@ -104,7 +102,7 @@ def _is_complex(leaf: Any) -> bool:
     return leaf.dtype.kind == "c"
 
 
-def automatically(function: Callable[..., T], like: Tree) -> Callable[..., T]:
+def automatically[T](function: Callable[..., T], like: Tree) -> Callable[..., T]:
     """Leave the sharding inside `function` to XLA; its result is sharded `like` this.
 
     Under explicit sharding, JAX would refuse reshapes and products across shards.

@@ -135,7 +135,7 @@ def _take(leaves: Leaves, like: Any, where: str) -> Any:
         search = _search(saved, unwrapped(like).search, parameters)
         new = [states.header(search), *jax.tree.leaves(search), *new]
     old, structure = jax.tree.flatten(like)
-    return jax.tree.unflatten(structure, map(_placed, new, old))
+    return jax.tree.unflatten(structure, map(_placed, new, old, strict=True))
 
 
 def _checked(leaf: Any, like: Any, where: str) -> Any:

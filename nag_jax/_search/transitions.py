@@ -7,11 +7,12 @@ from jax import Array
 
 from nag_jax._algebra import finite_or_zero, ratio
 from nag_jax._backend import sums
+from nag_jax._curvature.scaling import first_length
 from nag_jax._search.classify import Outcome
 from nag_jax._search.method import Plan
 from nag_jax._search.state import LineSearch, Phase, Search, largest
 from nag_jax._search.stopping import Advice
-from nag_jax._status import FIRST_STOP
+from nag_jax._status import FIRST_STOP, Status
 from nag_jax._trees import first_match
 
 _LEAST_MOMENTUM = 1e-3  # A shorter look-ahead is not worth an evaluation.
@@ -84,10 +85,11 @@ def _length_limit(search: Search, plan: Plan, outcome: Outcome) -> Array:
     """Shorten a rejected step, keep the limit across a refresh, or start afresh."""
     line, unlimited = search.line, largest(search.line.limit.dtype)
     announced = outcome.new_loss & ~outcome.unannounced
+    # Pairs from a loss that keeps changing can make H huge.
+    changing = search.info.status == Status.LOSS_CHANGING
+    usual = jnp.where(changing, first_length(search.iterate.norm), unlimited)
     resumed = line.returns_to_iterate & ~announced & (search.safeguards.rejections > 0)
-    limit = jnp.where(
-        resumed, line.limit, unlimited if plan.limit is None else plan.limit
-    )
+    limit = jnp.where(resumed, line.limit, usual if plan.limit is None else plan.limit)
     limit = jnp.where(
         outcome.rejected, plan.shrink * line.step_size * line.length, limit
     )

@@ -8,13 +8,12 @@ import contextlib
 import functools
 import inspect
 from collections.abc import Callable, Hashable
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 
 from nag_jax._trees import is_number
 
-T = TypeVar("T")
 Fill = Callable[
     [list[Any]], tuple[Any, ...]
 ]  # From the traced leaves to all of `args`.
@@ -23,7 +22,7 @@ _MOST_TRIALS = 16  # Each traces the loss. With more numbers, none of them is tr
 _MOST_REMEMBERED = 256
 
 
-def with_traced_args(
+def with_traced_args[T](
     fun: Callable[..., Any],
     args: tuple[Any, ...],
     trace: Callable[[list[Any], Fill], T],

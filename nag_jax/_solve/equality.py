@@ -41,7 +41,7 @@ def by_value(value: Any) -> Hashable:
     if isinstance(value, types.FunctionType | functools.partial):
         try:
             return _contents(value, at_run_time=False)
-        except (_UnknownError, RecursionError):
+        except _UnknownError, RecursionError:
             return value
     try:
         hash(value)
@@ -64,7 +64,7 @@ class Callback:
             return False
         try:
             return self.function is other.function or self._key() == other._key()
-        except (_UnknownError, RecursionError):
+        except _UnknownError, RecursionError:
             return False
 
     def __hash__(self) -> int:

@@ -127,8 +127,11 @@ def _judge(
     ]
     tested = (status == Status.CONVERGED) & (not task.monitored)
     best = select(tested, point._replace(score=point.value), state.best)
+    # The way out of a saddle would teach a quasi-Newton method a negative curvature.
+    fresh = strongly_typed(optimizer.init(point.params))
+    opt_state = select(status == Status.RUNNING, fresh, state.opt_state)
     new = carry._replace(
-        state=state._replace(params=point.params, best=best),
+        state=state._replace(params=point.params, opt_state=opt_state, best=best),
         status=first_match(endings, Status.RUNNING),
         n_evals=n_evals,
         stall=stall._replace(evals=jnp.zeros_like(stall.evals), escapes=escapes),

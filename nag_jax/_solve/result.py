@@ -71,11 +71,11 @@ class Result:
         """The lanes' axes: (momentum,), (momentum, start), or () for a single run."""
         return np.shape(self.value)
 
-    def __getitem__(self, index: Any) -> "Result":
+    def __getitem__(self, index: Any) -> Result:
         np.empty(self.shape)[index]  # JAX would clamp an index that is out of range.
         return _tidy(jax.tree.map(lambda x: _take(x, index), self))
 
-    def __iter__(self) -> Iterator["Result"]:
+    def __iter__(self) -> Iterator[Result]:
         return (self[i] for i in range(len(self)))
 
     def __len__(self) -> int:
@@ -86,7 +86,7 @@ class Result:
     def __bool__(self) -> bool:
         return True
 
-    def best(self) -> "Result":
+    def best(self) -> Result:
         """The lane with the lowest monitor score or, with no monitor, loss."""
         if not self.shape:
             return self

@@ -43,7 +43,7 @@ class Packed:
     code: _Code = field(metadata={"static": True})
 
     @classmethod
-    def of(cls, tree: Tree, is_dynamic: Callable[[Any], bool] = is_numeric) -> "Packed":
+    def of(cls, tree: Tree, is_dynamic: Callable[[Any], bool] = is_numeric) -> Packed:
         dynamic, skeleton = split(tree, is_dynamic)
         key = skeleton.structure, *map(by_value, skeleton.static)
         return cls(dynamic, _Code(key, skeleton))

@@ -11,7 +11,7 @@ from jax.scipy.sparse.linalg import cg
 
 import nag_jax
 from nag_jax import Status, minimize
-from tests.problems import rosenbrock
+from tests.problems import first_of, rosenbrock
 
 
 def gaussian_process(logs, x, y):
@@ -102,6 +102,7 @@ def test_a_diode_in_float32():
         np.testing.assert_allclose(result.params, truth, rtol=1e-4)
 
 
+@pytest.mark.exhaustive
 def test_a_peak_in_nanometres_in_float32():
     x = np.linspace(480e-9, 560e-9, 100, dtype="float32")
 
@@ -117,7 +118,7 @@ def test_a_peak_in_nanometres_in_float32():
     np.testing.assert_allclose(result.params, truth, rtol=1e-5)
 
 
-@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize("dtype", first_of(["float32", "float64"]))
 def test_a_minimum_with_no_curvature(dtype):
     for start in ([1.0, 0], [3, -0.2], [-40, 7]):
         result = minimize(lambda x: jnp.sum(x**4), np.array(start, dtype))
@@ -125,7 +126,7 @@ def test_a_minimum_with_no_curvature(dtype):
         np.testing.assert_allclose(result.params, 0, atol=1e-4)
 
 
-@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize("dtype", first_of(["float32", "float64"]))
 def test_separable_data_have_no_finite_minimum(dtype):
     for seed in range(5):
         x = np.random.default_rng(seed).normal(size=(50, 3)).astype(dtype)
@@ -138,7 +139,7 @@ def test_separable_data_have_no_finite_minimum(dtype):
         assert result.status == Status.UNBOUNDED and result.n_evals < 3000
 
 
-@pytest.mark.parametrize("tx", [nag_jax.ssnaq(), optax.lbfgs()])
+@pytest.mark.parametrize("tx", first_of([nag_jax.ssnaq(), optax.lbfgs()]))
 def test_a_gtol_beyond_the_precision_is_no_failure(tx):
     result = minimize(
         lambda x: rosenbrock(x / 0.3) + jnp.sum(jnp.sin(x)),

@@ -10,7 +10,7 @@ import pytest
 
 import nag_jax
 from nag_jax import Status, minimize
-from tests.problems import rosenbrock
+from tests.problems import first_of, rosenbrock
 
 OPTIMIZERS = {
     "ssnaq": nag_jax.ssnaq(),
@@ -23,7 +23,19 @@ START = np.array([-1.2, 1.0])
 
 
 @pytest.mark.parametrize(
-    "name, size", [*((name, 3) for name in OPTIMIZERS), ("ssnaq", 100), ("sgd", 100)]
+    "name, size",
+    first_of(
+        [
+            ("ssnaq", 100),
+            ("lbfgs", 3),
+            ("sgd", 3),
+            ("ssnaq", 3),
+            ("ssnaq-limited", 3),
+            ("mnaq", 3),
+            ("sgd", 100),
+        ],
+        2,
+    ),
 )
 def test_a_maximum_is_left(name, size):
     result = minimize(lambda x: jnp.sum(jnp.cos(x)), jnp.zeros(size), OPTIMIZERS[name])
@@ -31,7 +43,7 @@ def test_a_maximum_is_left(name, size):
     np.testing.assert_allclose(np.cos(result.params), -1, atol=1e-10)
 
 
-@pytest.mark.parametrize("rows", [6, 40])
+@pytest.mark.parametrize("rows", first_of([6, 40]))
 def test_a_factorisation_from_zeros_reaches_the_truncated_svd(rows):
     matrix = np.random.default_rng(0).normal(size=(rows, 5))
     result = minimize(
@@ -43,7 +55,7 @@ def test_a_factorisation_from_zeros_reaches_the_truncated_svd(rows):
     assert result.value == pytest.approx(np.sum(dropped**2))
 
 
-@pytest.mark.parametrize("width, dtype", [(3, "float64"), (10, "float32")])
+@pytest.mark.parametrize("width, dtype", first_of([(10, "float32"), (3, "float64")]))
 def test_a_deep_network_leaves_zeros_where_nothing_curves_down(width, dtype):
     x = np.linspace(-1, 1, 41, dtype=dtype)[:, None]
 
@@ -110,7 +122,7 @@ def test_a_loss_that_underflows_is_no_success():
     assert result.grad_norm > 0
 
 
-@pytest.mark.parametrize("name", ["ssnaq", "mnaq", "lbfgs"])
+@pytest.mark.parametrize("name", first_of(["ssnaq", "mnaq", "lbfgs"]))
 def test_a_flat_start_is_a_stall_that_says_so(name):
     def likelihood(x):
         return jnp.where(jnp.all(x > 0), jnp.sum(x**2 - x), 1e25)

@@ -5,9 +5,10 @@ import pytest
 from examples.benchmarks.statuses import judge, problem
 from examples.benchmarks.statuses.families import FAMILIES, MODELS
 from examples.benchmarks.statuses.solvers import solve
+from tests.problems import first_of
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", first_of(FAMILIES, 3))
 def test_the_status_is_true(family):
     first = [model.family for model in MODELS].index(family)
     right = 0

@@ -11,7 +11,7 @@ from nag_jax import _backend, diagnostics, eval_params, minimize, mnaq, naq, ssn
 from nag_jax._curvature import kinds
 from nag_jax._curvature.root import Root
 from nag_jax._optax.states import unpack
-from tests.problems import quadratic, run_steps, step
+from tests.problems import first_of, quadratic, run_steps, step
 
 
 def inverse_hessian(state):
@@ -45,7 +45,8 @@ def accepted_pairs(tx, size):
 
 
 @pytest.mark.parametrize(
-    ("factory", "size"), [(mnaq, 5), (mnaq, 301), (mnaq, 650), (naq, 5), (naq, 301)]
+    ("factory", "size"),
+    first_of([(mnaq, 5), (mnaq, 301), (mnaq, 650), (naq, 5), (naq, 301)], 2),
 )
 def test_h_is_symmetric_positive_definite_and_secant(factory, size):
     pairs = list(accepted_pairs(factory(), size))
@@ -60,7 +61,7 @@ def test_h_is_symmetric_positive_definite_and_secant(factory, size):
 
 
 @pytest.mark.parametrize("root", [True, False])
-@pytest.mark.parametrize("size", [7, 301])
+@pytest.mark.parametrize("size", first_of([7, 301]))
 def test_ssnaq_makes_the_damped_self_scaled_broyden_update(size, root, monkeypatch):
     monkeypatch.setattr(kinds, "_LARGEST_FLOAT64_ROOT", size if root else 0)
     jax.clear_caches()
@@ -95,7 +96,7 @@ def test_float32_keeps_curvature_that_spans_more_than_its_digits():
     assert minimize(loss, start).value < 1e-12 * loss(start)
 
 
-@pytest.mark.parametrize("factory", [ssnaq, mnaq])
+@pytest.mark.parametrize("factory", first_of([ssnaq, mnaq]))
 @pytest.mark.parametrize(("size", "memory_size"), [(67, "dense"), (4099, 5)])
 def test_padding_changes_no_iterate(factory, size, memory_size, monkeypatch):
     tx, start = factory(memory_size=memory_size), jnp.cos(jnp.arange(size))

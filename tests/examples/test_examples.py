@@ -1,9 +1,8 @@
 import numpy as np
-import pytest
 import skrf
 from matplotlib.image import imread
 
-from examples import pinn, quickstart, s_parameters
+from examples import digits, pinn, quickstart, s_parameters
 
 
 def test_quickstart_beats_the_first_order_methods(tmp_path, capsys):
@@ -46,7 +45,4 @@ def test_s_parameters_fits_the_measured_ring_slot():
 
 
 def test_digits_are_classified():
-    pytest.importorskip("flax.nnx", exc_type=ImportError)
-    from examples import digits
-
     assert digits.main(["--epochs", "8"]) > 0.93

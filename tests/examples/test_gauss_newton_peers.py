@@ -24,8 +24,6 @@ def test_the_jacobian_by_samples_is_that_of_the_residuals(build):
 )
 def test_each_peer_solves_a_linear_fit_in_a_few_steps(name, monkeypatch):
     monkeypatch.setenv("RANDNGD_ENABLE_X64", "0")
-    if module := methods.PEERS[name].optional_module:
-        pytest.importorskip(module)
     rows = np.random.default_rng(0).normal(size=(30, 5)) / 10
     best, (lowest,), *_ = np.linalg.lstsq(rows[:, :-1], rows[:, -1])
 

@@ -10,7 +10,9 @@ import pytest
 
 from nag_jax import Status, diagnostics, eval_params, minimize, mnaq, naq, reference
 from tests.problems import (
+    METHODS,
     QUASI_NEWTON,
+    first_of,
     iterates,
     paper_network,
     quadratic,
@@ -44,7 +46,7 @@ def test_mnaq_follows_the_reference(size, momentum):
     np.testing.assert_allclose(ours[: len(expected)], expected, atol=1e-7)
 
 
-@pytest.mark.parametrize("momentum", [0.0, 0.6])
+@pytest.mark.parametrize("momentum", first_of([0.0, 0.6]))
 @pytest.mark.parametrize("pairs", ["dense", 3])
 def test_naq_follows_a_plain_implementation(momentum, pairs):
     fun, grad = jax.jit(wavy), jax.jit(jax.grad(wavy))
@@ -80,7 +82,7 @@ def test_the_published_line_search_reports_its_failure():
     assert minimize(steep, jnp.ones(2), naq()).converged
 
 
-@pytest.mark.parametrize("name", QUASI_NEWTON)
+@pytest.mark.parametrize("name", first_of(METHODS))
 def test_single_steps_and_whole_iterations_visit_the_same_iterates(name):
     tx, start = QUASI_NEWTON[name](), jnp.array([-1.2, 1, 0.5])
 
@@ -105,7 +107,7 @@ def test_the_restart_keeps_the_loss_from_rising():
     assert np.diff(guarded).max() < 1e-20
 
 
-@pytest.mark.parametrize("restart", [True, False])
+@pytest.mark.parametrize("restart", first_of([True, False]))
 def test_mnaq_keeps_making_progress_in_float32(restart):
     with jax.enable_x64(False):
         loss, start = paper_network()

@@ -7,15 +7,18 @@ import pytest
 
 import nag_jax
 from examples.benchmarks.generalisation import PROBLEMS, train
+from tests.problems import first_of
 
 
 @pytest.mark.parametrize(
     "problem, memory_size, dtype, worst",
-    [
-        ("paper_1", "dense", "float64", 0.03),
-        ("waves_sigmoid", "dense", "float64", 0.1),
-        ("waves_tanh", 20, "float32", 0.1),
-    ],
+    first_of(
+        [
+            ("paper_1", "dense", "float64", 0.03),
+            ("waves_sigmoid", "dense", "float64", 0.1),
+            ("waves_tanh", 20, "float32", 0.1),
+        ]
+    ),
 )
 def test_weights_do_not_run_away(problem, memory_size, dtype, worst):
     with jax.enable_x64(dtype == "float64"):

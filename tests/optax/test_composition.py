@@ -9,7 +9,14 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import nag_jax
 from nag_jax import Status
-from tests.problems import QUASI_NEWTON, quadratic, run_steps, step
+from tests.problems import (
+    METHODS,
+    QUASI_NEWTON,
+    eager_steps,
+    first_of,
+    quadratic,
+    step,
+)
 
 loss, minimiser = quadratic(8, condition=20)
 START = np.zeros(8)
@@ -21,29 +28,29 @@ def split_loss(params):
 
 
 def solve(tx, loss, params, steps=600):
-    params, state = run_steps(tx, loss, params, steps)
+    *_, (params, state) = eager_steps(tx, loss, params, steps)
     return nag_jax.eval_params(state, params), nag_jax.diagnostics(state)
 
 
-@pytest.mark.parametrize("name", OPTIMIZERS)
+@pytest.mark.parametrize("name", first_of(["nag", *METHODS], 4))
 def test_converges_after_clipping(name):
     tx = optax.chain(optax.clip_by_global_norm(1.0), OPTIMIZERS[name]())
     assert_allclose(solve(tx, loss, START, 1500)[0], minimiser, atol=1e-6)
 
 
-@pytest.mark.parametrize("name", QUASI_NEWTON)
+@pytest.mark.parametrize("name", first_of(METHODS, 3))
 def test_weight_decay_gives_the_ridge_solution(name):
     hessian = jax.hessian(loss)(START)
     ridge = np.linalg.solve(hessian + 2 * np.eye(8), hessian @ minimiser)
     tx = optax.chain(optax.add_decayed_weights(2.0), QUASI_NEWTON[name]())
     # From the plain minimiser, every step towards the answer raises the loss.
-    for_each_start = jax.vmap(lambda start: solve(tx, loss, start))
-    answers, report = for_each_start(np.stack([START, minimiser]))
-    assert_allclose(answers, [ridge, ridge], atol=1e-6)
-    assert "weight decay" in report.message[1]
+    for start in (START, minimiser):
+        answer, report = solve(tx, loss, start)
+        assert_allclose(answer, ridge, atol=1e-6)
+    assert "weight decay" in report.message
 
 
-@pytest.mark.parametrize("name", ["ssnaq-dense", "mnaq-limited", "naq-dense"])
+@pytest.mark.parametrize("name", first_of(["ssnaq-dense", "mnaq-limited", "naq-dense"]))
 def test_converges_when_a_later_link_halves_the_steps(name):
     tx = optax.chain(QUASI_NEWTON[name](), optax.scale(0.5))
     answer, report = solve(tx, loss, START)
@@ -51,7 +58,9 @@ def test_converges_when_a_later_link_halves_the_steps(name):
     assert_allclose(report.loss, loss(answer), rtol=1e-6, atol=1e-20)
 
 
-@pytest.mark.parametrize("name", ["ssnaq-dense", "ssnaq-limited", "mnaq-dense"])
+@pytest.mark.parametrize(
+    "name", first_of(["ssnaq-dense", "ssnaq-limited", "mnaq-dense"])
+)
 def test_box_projection_lowers_the_loss_and_stays_honest(name):
     tx = QUASI_NEWTON[name]()
 
@@ -87,7 +96,7 @@ def test_frozen_leaves_stay(name, wrapper):
     assert_allclose(jax.grad(split_loss)(answer)["ours"], 0, atol=1e-6)
 
 
-@pytest.mark.parametrize("name", QUASI_NEWTON)
+@pytest.mark.parametrize("name", first_of(METHODS))
 def test_converges_while_adam_trains_the_other_part(name):
     parts = {
         0: QUASI_NEWTON[name](),

@@ -8,10 +8,19 @@ import optax
 import optimistix
 import orbax.checkpoint as ocp
 import pytest
+from flax import nnx
+from flax.training.train_state import TrainState
 from numpy.testing import assert_allclose, assert_array_equal
 
 import nag_jax
-from tests.problems import QUASI_NEWTON, quadratic, rosenbrock, step
+from tests.problems import (
+    METHODS,
+    QUASI_NEWTON,
+    first_of,
+    quadratic,
+    rosenbrock,
+    step,
+)
 
 OPTIMIZERS = QUASI_NEWTON | {"nag": lambda: nag_jax.nag(0.1, 0.7)}
 INPUTS = np.random.default_rng(0).normal(size=(32, 3))
@@ -22,14 +31,11 @@ def error(predictions):
     return jnp.mean((predictions - OUTPUTS) ** 2)
 
 
-@pytest.fixture
-def nnx():
-    return pytest.importorskip("flax.nnx", exc_type=ImportError)
-
-
-@pytest.mark.parametrize("partitioned", [False, True], ids=["plain", "partitioned"])
+@pytest.mark.parametrize(
+    "partitioned", first_of([False, True]), ids=["plain", "partitioned"]
+)
 @pytest.mark.parametrize("name", ["ssnaq-dense", "nag"])
-def test_flax_optimizer(nnx, name, partitioned):
+def test_flax_optimizer(name, partitioned):
     model, tx = nnx.Linear(3, 2, rngs=nnx.Rngs(0)), OPTIMIZERS[name]()
     if partitioned:
         model.bias[...] = jnp.full(2, 0.25, jnp.float32)
@@ -51,10 +57,7 @@ def test_flax_optimizer(nnx, name, partitioned):
     assert nag_jax.diagnostics(optimizer.opt_state).n_evals == 200
 
 
-@pytest.mark.usefixtures("nnx")
 def test_flax_train_state_runs_nag_and_explains_the_rest():
-    from flax.training.train_state import TrainState
-
     def loss(params):
         return error(INPUTS @ params["w"] + params["b"])
 
@@ -102,7 +105,7 @@ def test_minimize_takes_an_equinox_model_as_it_is():
     assert equinox_loss(result.params) < 1e-20
 
 
-@pytest.mark.parametrize("name", QUASI_NEWTON)
+@pytest.mark.parametrize("name", first_of(METHODS))
 def test_optimistix_reaches_the_true_minimum(name):
     solver = optimistix.OptaxMinimiser(QUASI_NEWTON[name](), rtol=1e-10, atol=1e-10)
     solution = optimistix.minimise(
@@ -111,7 +114,7 @@ def test_optimistix_reaches_the_true_minimum(name):
     assert_allclose(solution.value, 1, atol=1e-6)
 
 
-@pytest.mark.parametrize("name", ["ssnaq-dense", "naq-limited", "nag"])
+@pytest.mark.parametrize("name", first_of(["ssnaq-dense", "naq-limited", "nag"]))
 def test_orbax_checkpoint_resumes_bit_for_bit(name, tmp_path):
     loss, _ = quadratic(120, condition=10)
     tx, start = OPTIMIZERS[name](), {"x": jnp.zeros(120)}

@@ -16,7 +16,7 @@ from jax.sharding import PartitionSpec as P
 from numpy.testing import assert_allclose
 
 import nag_jax
-from tests.problems import QUASI_NEWTON, step
+from tests.problems import QUASI_NEWTON, first_of, step
 
 pytestmark = pytest.mark.several_devices
 
@@ -35,7 +35,7 @@ def loss(params, inputs, outputs):
     return jnp.mean((jnp.tanh(product) + params["b"] - outputs) ** 2)
 
 
-@pytest.fixture(params=[AxisType.Auto, AxisType.Explicit], ids=["auto", "explicit"])
+@pytest.fixture(params=first_of([AxisType.Explicit, AxisType.Auto]), ids=str)
 def mesh(request):
     return Mesh(jax.devices("cpu")[:4], ("devices",), axis_types=(request.param,))
 
@@ -84,12 +84,14 @@ def test_data_parallel_loss(mesh, name):
 
 @pytest.mark.parametrize(
     ("optimizer", "whole"),
-    [
-        ("ssnaq-limited", False),
-        ("ssnaq-dense", False),
-        ("naq-limited", True),
-        ("nag", False),
-    ],
+    first_of(
+        [
+            ("ssnaq-limited", False),
+            ("ssnaq-dense", False),
+            ("naq-limited", True),
+            ("nag", False),
+        ]
+    ),
 )
 def test_the_state_is_sharded_with_the_parameters(mesh, optimizer, whole):
     tx, start = OPTIMIZERS[optimizer](), put(mesh, START, SPLIT)
@@ -113,7 +115,7 @@ def test_minimize_keeps_the_state_sharded_and_resumes(mesh, name):
     assert_long_axes_are_split(result.state.opt_state)
 
 
-@pytest.mark.parametrize("axis", ["momentum", "start"])
+@pytest.mark.parametrize("axis", first_of(["momentum", "start"]))
 @pytest.mark.parametrize("name", ["ssnaq-dense"])
 def test_sweep_spreads_its_lanes(mesh, name, axis):
     momenta = np.linspace(0, 0.9, 4)

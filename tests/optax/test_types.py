@@ -12,7 +12,13 @@ from numpy.testing import assert_allclose
 
 import nag_jax
 from nag_jax import Status
-from tests.problems import QUASI_NEWTON, quadratic, run_steps, step
+from tests.problems import (
+    QUASI_NEWTON,
+    first_of,
+    quadratic,
+    run_steps,
+    step,
+)
 
 loss, minimiser = quadratic(6, condition=20)
 OPTIMIZERS = QUASI_NEWTON | {"nag": lambda momentum=0.7: nag_jax.nag(0.03, momentum)}
@@ -33,7 +39,7 @@ def compilations():
         jax.monitoring.unregister_event_duration_listener(listen)
 
 
-@pytest.mark.parametrize("name", ["ssnaq-limited", "mnaq-dense", "nag"])
+@pytest.mark.parametrize("name", first_of(["ssnaq-limited", "mnaq-dense", "nag"]))
 def test_jitted_steps_trace_once_and_may_donate(name):
     tx, traces = OPTIMIZERS[name](), []
 
@@ -86,16 +92,19 @@ DTYPES = {
 
 @pytest.mark.parametrize(
     ("name", "kind"),
-    [
-        ("mnaq-limited", "float32"),
-        ("ssnaq-dense", "mixed"),
-        ("naq-limited", "mixed"),
-        ("ssnaq-dense", "bfloat16"),
-        ("ssnaq-limited", "bfloat16"),
-        ("mnaq-dense", "bfloat16"),
-        ("naq-dense", "half-mixed"),
-        *[("nag", kind) for kind in DTYPES],
-    ],
+    first_of(
+        [
+            ("mnaq-limited", "float32"),
+            ("ssnaq-dense", "mixed"),
+            ("naq-limited", "mixed"),
+            ("ssnaq-dense", "bfloat16"),
+            ("ssnaq-limited", "bfloat16"),
+            ("mnaq-dense", "bfloat16"),
+            ("naq-dense", "half-mixed"),
+            *[("nag", kind) for kind in DTYPES],
+        ],
+        4,
+    ),
 )
 def test_dtypes_are_kept_under_scan(name, kind):
     dtypes, working, tolerance = DTYPES[kind]
@@ -158,7 +167,7 @@ def test_complex_whole_iterations_reuse_the_cached_gradient(name):
 
 
 # Above about a hundred parameters, dense storage writes in batches shared by the lanes.
-@pytest.mark.parametrize("name", ["ssnaq-dense", "mnaq-limited", "nag"])
+@pytest.mark.parametrize("name", first_of(["ssnaq-dense", "mnaq-limited", "nag"]))
 def test_a_nan_lane_leaves_the_others_alone(name, capfd):
     loss, _ = quadratic(120, condition=20)
     momenta, starts = jnp.linspace(0, 0.9, 8), jnp.zeros((8, 120)).at[2].set(jnp.nan)

@@ -13,7 +13,14 @@ from sklearn.datasets import load_digits
 import nag_jax
 from examples.networks import apply_mlp, init_mlp
 from nag_jax import Status
-from tests.problems import QUASI_NEWTON, quadratic, rosenbrock, run_steps, step
+from tests.problems import (
+    QUASI_NEWTON,
+    first_of,
+    quadratic,
+    rosenbrock,
+    run_steps,
+    step,
+)
 
 loss, minimiser = quadratic(8, condition=20)
 START = np.zeros(8)
@@ -45,7 +52,9 @@ def run_iterations(tx, loss, params, count):
     return run(lambda p, s, _: iterate(tx, loss, p, s), tx, params, jnp.arange(count))
 
 
-@pytest.mark.parametrize("name", ["ssnaq-dense", "ssnaq-limited", "naq-dense"])
+@pytest.mark.parametrize(
+    "name", first_of(["ssnaq-dense", "ssnaq-limited", "naq-dense"])
+)
 def test_a_loop_that_reads_count_and_grad_from_the_state(name):
     tx, start = QUASI_NEWTON[name](), jnp.zeros(8)
 
@@ -60,7 +69,7 @@ def test_a_loop_that_reads_count_and_grad_from_the_state(name):
     assert_allclose(optax.tree.get(state, "value"), rosenbrock(params), atol=1e-20)
 
 
-@pytest.mark.parametrize("x64", [True, False])
+@pytest.mark.parametrize("x64", first_of([True, False]))
 def test_a_count_loop_ends_when_its_tolerance_is_out_of_reach(x64):
     with jax.enable_x64(x64):
         tx, start = nag_jax.ssnaq(), jnp.zeros(8)
@@ -81,7 +90,7 @@ def test_a_count_loop_ends_when_its_tolerance_is_out_of_reach(x64):
     assert nag_jax.diagnostics(state).n_iters < 100
 
 
-@pytest.mark.parametrize("name", ["ssnaq-limited", "mnaq-dense"])
+@pytest.mark.parametrize("name", first_of(["ssnaq-limited", "mnaq-dense"]))
 def test_whole_iterations_follow_the_path_of_single_steps(name):
     tx = QUASI_NEWTON[name]()
     _, path, reports = run_iterations(tx, loss, START, 8)
@@ -92,13 +101,14 @@ def test_whole_iterations_follow_the_path_of_single_steps(name):
     assert_allclose(path[-1], nag_jax.eval_params(state, params), atol=1e-9)
 
 
+@pytest.mark.exhaustive
 def test_a_start_at_the_minimum_stays():
     _, path, reports = run_iterations(nag_jax.ssnaq(), loss, minimiser, 3)
     assert_allclose(path, [minimiser] * 3, atol=1e-14)
     assert reports.status[-1] == Status.CONVERGED
 
 
-@pytest.mark.parametrize("name", ["ssnaq-dense", "naq-limited"])
+@pytest.mark.parametrize("name", first_of(["ssnaq-dense", "naq-limited"]))
 def test_no_stale_cache_when_a_later_link_halves_the_steps(name):
     tx = optax.chain(QUASI_NEWTON[name](), optax.scale(0.5))
     _, path, _ = run_iterations(tx, loss, START, 200)
@@ -118,7 +128,7 @@ def test_no_stale_cache_under_a_projection(name):
     assert Status.CONVERGED not in reports.status
 
 
-@pytest.mark.parametrize("with_grad", [True, False], ids=["grad", "no-grad"])
+@pytest.mark.parametrize("with_grad", first_of([True, False]), ids=["grad", "no-grad"])
 @pytest.mark.parametrize("name", ["ssnaq-dense"])
 def test_falls_back_to_single_steps_after_weight_decay(name, with_grad):
     tx = optax.chain(optax.add_decayed_weights(2.0), QUASI_NEWTON[name]())
@@ -156,7 +166,12 @@ def test_falls_back_to_single_steps_under_a_mask(name):
 
 @pytest.mark.parametrize(
     "value_fn",
-    [lambda x, shift: loss(x - shift), lambda x, **kwargs: loss(x - kwargs["shift"])],
+    first_of(
+        [
+            lambda x, shift: loss(x - shift),
+            lambda x, **kwargs: loss(x - kwargs["shift"]),
+        ]
+    ),
     ids=["named", "kwargs"],
 )
 def test_value_fn_gets_its_keywords_and_others_are_ignored(value_fn):
@@ -213,7 +228,9 @@ def test_minibatches_train_a_digits_classifier():
     assert not reports.single_step_fallback.any()
 
 
-@pytest.mark.parametrize("name", ["ssnaq-limited", "mnaq-limited", "naq-limited"])
+@pytest.mark.parametrize(
+    "name", first_of(["ssnaq-limited", "mnaq-limited", "naq-limited"])
+)
 def test_changing_batches_in_single_steps_show_in_diagnostics(name):
     with jax.enable_x64(False):
         _, reports = train_on_digits(QUASI_NEWTON[name](), 600, False)

@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from nag_jax import Status, diagnostics, eval_params
-from tests.problems import QUASI_NEWTON
+from tests.problems import METHODS, QUASI_NEWTON, first_of
 
 SIZE, STEPS = 6, 600
 
@@ -37,7 +37,7 @@ def run(name, start, problem, poison):
     return jax.lax.scan(body, (start, tx.init(start)), poison)[1]
 
 
-@pytest.mark.parametrize("name", QUASI_NEWTON)
+@pytest.mark.parametrize("name", first_of(METHODS, 2))
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 @settings(max_examples=25)
 @given(

@@ -444,6 +444,13 @@ TABLE = {
         TRIAL,
         {"line.step_size": 1},
     ),
+    "a loss that keeps changing limits the step": (
+        NAQ,
+        at(REFRESH) | {"info.status": Status.LOSS_CHANGING},
+        {"at": 1},
+        TRIAL,
+        {"line.limit": 0.01 * 2**0.5},
+    ),
     "a jump in the loss teaches H nothing": (
         NAQ,
         {},

@@ -8,7 +8,7 @@ from matplotlib.figure import Figure
 
 from nag_jax import Status, minimize, mnaq, nag, plot_history, ssnaq, sweep
 from nag_jax._solve import lanes
-from tests.problems import rosenbrock
+from tests.problems import first_of, rosenbrock
 
 MOMENTA = [0.0, 0.5, 0.9]
 STARTS = np.array([[-1.2, 1.0], [np.nan, 0.0], [0.9, 0.8]])
@@ -17,7 +17,9 @@ STARTS = np.array([[-1.2, 1.0], [np.nan, 0.0], [0.9, 0.8]])
 # With no threads the lanes run together under vmap, as on a GPU.
 @pytest.mark.parametrize(
     ("factory", "threads"),
-    [(mnaq, 0), (ssnaq, 0), (partial(nag, 1e-3), 0), (mnaq, 1), (ssnaq, 4)],
+    first_of(
+        [(mnaq, 0), (ssnaq, 0), (partial(nag, 1e-3), 0), (mnaq, 1), (ssnaq, 4)], 2
+    ),
 )
 def test_a_sweep_equals_a_loop_despite_a_failing_lane(factory, threads, monkeypatch):
     monkeypatch.setattr(lanes, "_runs_together", lambda _: threads == 0)
@@ -91,7 +93,7 @@ def test_a_loss_may_close_over_a_vmapped_value():
     np.testing.assert_allclose(jax.vmap(solve)(centres), np.outer(centres, np.ones(3)))
 
 
-@pytest.mark.parametrize("x64", [False, True])
+@pytest.mark.parametrize("x64", first_of([False, True]))
 def test_threads_follow_the_callers_settings(x64, monkeypatch):
     monkeypatch.setattr(lanes, "_count_threads", lambda *_: 2)
     with jax.enable_x64(x64):

@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from flax import nnx
 from jax import lax
 from numpy.testing import assert_allclose, assert_array_equal
 
@@ -18,6 +19,7 @@ from nag_jax import Status, _backend, minimize, nag, sweep
 from nag_jax._solve import compiled, lanes
 from nag_jax._solve.model import take_apart
 from nag_jax._solve.task import evaluate, make_task
+from tests.problems import first_of
 
 START = np.zeros(2)
 # It compiles in a fraction of the time that a quasi-Newton method takes.
@@ -181,7 +183,7 @@ def test_only_floating_arrays_of_an_equinox_module_are_trained(solve):
         solve(wave_loss, [Wave(1.0, jnp.array(3)), 0.0])
 
 
-@pytest.mark.parametrize("threads", [0, 2])
+@pytest.mark.parametrize("threads", first_of([0, 2]))
 def test_each_start_has_its_own_fixed_arrays(threads, monkeypatch):
     monkeypatch.setattr(lanes, "_runs_together", lambda _: threads == 0)
     monkeypatch.setattr(lanes, "_count_threads", lambda *_: threads)
@@ -193,7 +195,6 @@ def test_each_start_has_its_own_fixed_arrays(threads, monkeypatch):
 
 
 def test_only_params_of_a_flax_module_are_trained():
-    nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
 
     class Model(nnx.Module):
         def __init__(self):
