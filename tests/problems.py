@@ -21,7 +21,7 @@ def first_of(cases, count=1):
     """`cases` for `parametrize`. Beyond the first few, they run with --exhaustive."""
     return [
         pytest.param(
-            *(case if isinstance(case, tuple) else [case]),
+            *(case if type(case) is tuple else [case]),
             marks=[pytest.mark.exhaustive] * (i >= count),
         )
         for i, case in enumerate(cases)

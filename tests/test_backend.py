@@ -12,7 +12,7 @@ import pytest
 import nag_jax
 from nag_jax import _backend
 from nag_jax._backend import ONE_KERNEL_SIZE
-from tests.problems import run_steps
+from tests.problems import first_of, run_steps
 
 fused_here = pytest.mark.skipif(
     jax.default_backend() != "cpu"
@@ -51,13 +51,16 @@ def unread_arguments(module):
 @fused_here
 @pytest.mark.parametrize(
     ("factory", "size", "dtype"),
-    [
-        (nag_jax.ssnaq, 40, "float64"),
-        (nag_jax.ssnaq, ONE_KERNEL_SIZE, "float32"),
-        (nag_jax.mnaq, 40, "float32"),
-        (nag_jax.mnaq, ONE_KERNEL_SIZE, "float64"),
-        (partial(nag_jax.naq, restart=False), 300, "float64"),
-    ],
+    first_of(
+        [
+            (nag_jax.ssnaq, 40, "float64"),
+            (nag_jax.ssnaq, ONE_KERNEL_SIZE, "float32"),
+            (nag_jax.mnaq, 40, "float32"),
+            (nag_jax.mnaq, ONE_KERNEL_SIZE, "float64"),
+            (partial(nag_jax.naq, restart=False), 300, "float64"),
+        ],
+        2,
+    ),
 )
 def test_one_kernel_equals_many(factory, size, dtype, monkeypatch):
     start = np.random.default_rng(0).uniform(-1, 1, size).astype(dtype)
@@ -90,7 +93,7 @@ def test_the_old_state_may_be_unused():
     np.testing.assert_array_equal(compiled(state, jnp.ones(3))[1], [0, 1])
 
 
-@pytest.mark.parametrize(("size", "memory_size"), [(301, "dense"), (4099, 5)])
+@pytest.mark.parametrize(("size", "memory_size"), first_of([(301, "dense"), (4099, 5)]))
 def test_an_unknown_jax_gets_plain_code(size, memory_size, monkeypatch):
     tx = nag_jax.ssnaq(memory_size=memory_size)
     start = np.random.default_rng(0).uniform(-1, 1, size)

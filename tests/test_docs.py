@@ -22,7 +22,7 @@ PAGES = [page for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")] if block
 def test_code_blocks_run(page):
     namespace = {}
     for block in blocks(page):
-        exec(compile(block, page.name, "exec"), namespace)
+        exec(compile(block, f"{page.name}: {block[:60]!r}", "exec"), namespace)
 
 
 def test_every_status_is_explained():

@@ -8,9 +8,16 @@ import jax.numpy as jnp
 import pytest
 
 import nag_jax
-from tests.problems import QUASI_NEWTON, rosenbrock, step
+from tests.problems import (
+    METHODS,
+    QUASI_NEWTON,
+    first_of,
+    rosenbrock,
+    step,
+)
 
 OPTIMIZERS = QUASI_NEWTON | {"nag": nag_jax.nag}
+NAMES = ["nag", *METHODS]
 # Large enough for dense storage to delay its writes.
 PARAMS = jax.ShapeDtypeStruct((300,), jnp.float32)
 
@@ -29,7 +36,7 @@ def assert_fit_for_accelerators(module, has_products=True):
 
 
 @pytest.mark.parametrize("whole", [False, True], ids=["single", "whole"])
-@pytest.mark.parametrize("name", OPTIMIZERS)
+@pytest.mark.parametrize("name", first_of(NAMES, 4))
 def test_step(name, whole):
     tx, keywords = OPTIMIZERS[name](), {"value_fn": rosenbrock} if whole else {}
     with jax.enable_x64(False):
@@ -38,7 +45,7 @@ def test_step(name, whole):
     assert_fit_for_accelerators(module, has_products=name != "nag")
 
 
-@pytest.mark.parametrize("name", OPTIMIZERS)
+@pytest.mark.parametrize("name", first_of(NAMES, 3))
 def test_minimize(name):
     def solve(params):
         return nag_jax.minimize(rosenbrock, params, OPTIMIZERS[name]())

@@ -39,8 +39,9 @@ def scaled(direction: Array, lengths: Array) -> Array:
     return finite_or_zero(_SPAN * lengths * spans / norms(spans)[0])
 
 
-def downhill(direction: Array, gradient: Array) -> Array:
-    return jnp.where(sums(direction * gradient)[0] > 0, -direction, direction)
+def downhill(direction: Array, gradient: Array, keeps_side: Array) -> Array:
+    turns = ~keeps_side & (sums(direction * gradient)[0] > 0)
+    return jnp.where(turns, -direction, direction)
 
 
 def equilibrated(

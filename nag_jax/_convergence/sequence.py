@@ -83,9 +83,7 @@ def turn(
         conjugated=test.conjugated | (reading.conjugated & ~reading.lost),
     )
     sided = test.seeded | retry.mirrored
-    step = jnp.where(
-        sided, factor * step, directions.downhill(factor * step, model.gradient)
-    )
+    step = directions.downhill(factor * step, model.gradient, sided)
     direction = finite_or_zero(jnp.where(ends, fresh, step))
     return select(ends, following, retry), model._replace(direction=direction)
 
@@ -135,27 +133,34 @@ def _first_direction(
     test: Test, model: Model, seen: Probe, follows: Array, precision: Precision
 ) -> tuple[Array, Array]:
     """The first try along the direction that `test` is at, and Newton's gain."""
-    random = random_signs(test, precision)
-    if precision.size <= FEW_PARAMETERS:
+    random, few = random_signs(test, precision), precision.size <= FEW_PARAMETERS
+    awake = ~directions.is_dormant(model, precision.size)
+    direction = jnp.where(
+        (test.stage == Stage.DORMANT) & awake, 0, random * test.lengths
+    )
+    at_random = (test.stage == Stage.LENGTHS) | test.seeded
+    if few:
         line = directions.coordinate(test.index, test.lengths)
+        direction = jnp.where(
+            at_random, directions.scaled(direction, test.lengths), line
+        )
         step, predicted = directions.newton_step(model)
         predicted = jnp.where(test.stage == Stage.STEP, predicted, test.predicted)
     else:
         line = directions.conjugate_gradient(
             model, test, seen, follows & (test.index > 0)
         )
-        line, step, predicted = directions.scaled(line, test.lengths), 0, test.predicted
-    direction = directions.downhill(line, model.gradient)
-    at_random = (test.stage == Stage.LENGTHS) | test.seeded
-    awake = ~directions.is_dormant(model, precision.size)
-    random = jnp.where((test.stage == Stage.DORMANT) & awake, 0, random)
-    for chosen, other in (
-        (test.stage == Stage.TAIL, -model.origin / 2),
-        (test.stage == Stage.NOISE, scales.noise_probe(model, precision) * random),
-        (at_random, directions.scaled(test.lengths * random, test.lengths)),
-        (test.stage == Stage.STEP, step),
+        direction = directions.scaled(
+            jnp.where(at_random, direction, line), test.lengths
+        )
+        step, predicted = 0, test.predicted
+    direction = directions.downhill(direction, model.gradient, at_random)
+    for stage, other in (
+        (Stage.TAIL, -model.origin / 2),
+        (Stage.NOISE, scales.noise_probe(model, precision) * random),
+        (Stage.STEP, step),
     ):
-        direction = jnp.where(chosen, other, direction)
+        direction = jnp.where(test.stage == stage, other, direction)
     return direction, predicted
 
 

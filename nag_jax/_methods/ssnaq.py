@@ -228,7 +228,14 @@ class Ssnaq(Method):
         memory, doubts = _note_progress(search, trial, outcome, shift)
         memory |= {"step_size": step_size, "radius": radius}
         memory["warming"] = first.goes_on.astype(jnp.int32)
-        return Plan(memory, step_size, _TRUST_RADII * radius, shrink, doubts=doubts)
+        return Plan(
+            memory,
+            step_size,
+            _TRUST_RADII * radius,
+            shrink,
+            doubts=doubts,
+            provisional=first.goes_on,
+        )
 
 
 def _note_progress(
@@ -252,6 +259,7 @@ def _note_progress(
     patience = _HELD_STEPS + 4 * min(trial.precision.size, FEW_PARAMETERS)
     doubts = outcome.accepted & (held > patience)
     held = jnp.where(doubts, -_TEST_SPACING * evals, held)
+    held = jnp.where(outcome.new_loss, jnp.minimum(held, 0), held)
 
     bent = outcome.accepted & (trial.curvature < _BENT * trial.start_slope)
     nonconvex = memory["nonconvex"] | (bent & ~trial.negligible).astype(jnp.int32)

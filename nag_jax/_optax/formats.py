@@ -16,18 +16,9 @@ Leaves = deque[Any]
 
 # The fields of our states, in the order of their leaves. Orbax forgets that order.
 FIELD_ORDER = (
-    *(
-        "header",
-        "search",
-        "numbers",
-        "counters",
-        "vectors",
-        "basis",
-        "storage",
-        "curvature",
-    ),
+    *("header", "search", "numbers", "counters", "vectors", "storage", "curvature"),
     *("matrix", "left", "right", "diagonal", "scale", "image", "slot"),
-    *("pace", "method", "value", "grad", "count", "velocity", "next_momentum"),
+    *("basis", "pace", "method", "value", "grad", "count", "velocity", "next_momentum"),
 )
 PACE_ORDER = ("step_size", "radius", "lipschitz", "streak")
 
@@ -97,10 +88,11 @@ def read(leaves: Leaves, n_params: int) -> Saved:
                 value = leaves.popleft() if packed is None else next(packed)
                 fields.setdefault(record, {})[name] = value
     if has_header:
-        fields["basis"] = {"rows": leaves.popleft()}
         leaves.popleft()  # The storage's tag, which the header spells out.
-    for record in ("curvature", "memory"):
-        fields[record] = {name: leaves.popleft() for name in description[record]}
+    fields["curvature"] = {name: leaves.popleft() for name in description["curvature"]}
+    if has_header:
+        fields["basis"] = {"rows": leaves.popleft()}
+    fields["memory"] = {name: leaves.popleft() for name in description["memory"]}
     if not has_header:
         _complete_format_1(fields)
     return Saved(description["method"], description["storage"], fields)

@@ -39,11 +39,9 @@ class PackedSearch(NamedTuple):
     numbers: Array
     counters: Array  # And flags.
     vectors: tuple[Array, ...]
-    basis: Array
-    storage: (
-        Array  # A tag that jit can read: its length is the kind's place in `KINDS`.
-    )
+    storage: Array  # A tag for jit to read: its length is the kind's place in `KINDS`.
     curvature: tuple[Array, ...]  # That kind's fields, then zeros.
+    basis: Array
     method: dict[str, dict[str, Array]]  # The method's name, and its memory.
 
 
@@ -100,9 +98,9 @@ def pack(search: Search, method: str) -> PackedSearch:
         stack(numbers, dtype),
         stack(counters, jnp.int32),
         tuple(vectors),
-        search.basis,
         jnp.zeros(KINDS.index(type(search.curvature)) + 1, jnp.int32),
         arrays + (jnp.zeros((), dtype),) * (_CURVATURE_SLOTS - len(arrays)),
+        search.basis,
         {method: search.memory},
     )
 

@@ -101,7 +101,9 @@ def advance(
     plan = method.plan(search, trial, outcome, secant)
     status = jnp.where(plan.failed, jnp.int32(Status.LINE_SEARCH_FAILED), advice.status)
     stalled = advice.verify | indefinite
-    guards = guards._replace(stalled=stalled | (guards.stalled & ~plan.doubts))
+    guards = guards._replace(
+        stalled=stalled | (guards.stalled & jnp.logical_not(plan.doubts))
+    )
     advice = advice._replace(status=status, verify=stalled | plan.doubts)
     options = transitions.Directions(
         descent=curvature.direction(secant),
@@ -111,8 +113,9 @@ def advance(
     )
     moved = search._replace(line=_move_origin(line, evaluation, trial, outcome, secant))
     line = transitions.aim(moved, options, plan, outcome, advice)
+    counts = outcome.accepted & jnp.logical_not(plan.provisional)
     info = info._replace(
-        n_iters=info.n_iters + outcome.accepted.astype(jnp.int32),
+        n_iters=info.n_iters + counts.astype(jnp.int32),
         n_evals=info.n_evals + 1,
         n_restarts=info.n_restarts + outcome.restarted.astype(jnp.int32),
         status=status,

@@ -36,6 +36,7 @@ class Plan(NamedTuple):
     shrink: Array | float = 0.5  # The share of a rejected step's length to try next.
     forced: Array | bool = False  # Take the step untested, however long it is.
     doubts: Array | bool = False  # Test the iterate, though the run still progresses.
+    provisional: Array | bool = False  # The step is too short to be an iteration.
     failed: Array | bool = False  # End the run as `LINE_SEARCH_FAILED`.
 
 

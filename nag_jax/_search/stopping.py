@@ -63,14 +63,13 @@ def observe(
     verify = (outcome.rejected & (stagnant | exhausted)) | (outcome.stepped & stagnant)
 
     changes = guards.loss_changes + (outcome.unannounced | outcome.discarded)
+    steady = outcome.accepted | (outcome.refreshed & ~outcome.new_loss)
     cleared = outcome.accepted | outcome.probed | outcome.new_loss
     guards = guards._replace(
         rejections=jnp.where(cleared, 0, rejections),
         unimproved=jnp.where(progress | outcome.probed, 0, guards.unimproved + 1),
         failed_tests=jnp.where(progress, 0, guards.failed_tests),
-        loss_changes=jnp.where(
-            outcome.accepted, 0.9 * changes, jnp.minimum(changes, 5)
-        ),
+        loss_changes=jnp.where(steady, 0.9 * changes, jnp.minimum(changes, 5)),
     )
     status = _status(search, guards, evaluation, trial, outcome)
     return guards, Advice(status, verify, refresh)

@@ -31,7 +31,8 @@ def aim(
     """The line search of `search`, whose origin has moved, set for its next point."""
     line = search.line
     probing = (line.phase == Phase.VERIFY) & outcome.refreshed & ~outcome.new_loss
-    probing |= outcome.probed
+    # The test would take a change of batch for noise.
+    probing = (probing & (advice.status != Status.LOSS_CHANGING)) | outcome.probed
     # A look-ahead point that is not finite is tried again at half the distance.
     retrying = (line.phase == Phase.LOOKAHEAD) & ~outcome.looked_ahead
     direction = jnp.where(retrying | probing, line.direction, options.descent)

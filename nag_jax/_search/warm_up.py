@@ -40,7 +40,10 @@ def warm_up(warming: Array, search: Search, trial: Trial, outcome: Outcome) -> W
     grows = tried & (to_minimum >= _GROWTH)
     grows &= _GROWTH * trial.length > search.line.limit  # Or H is what holds it back.
     ends = tried & ~grows & outcome.accepted
-    grown = trial.length * jnp.clip(to_minimum, 1, _GROWTH)
+    # The length that was asked for has none of the rounding of so short a step.
+    grown = (
+        search.line.step_size * search.line.length * jnp.clip(to_minimum, 1, _GROWTH)
+    )
     limit = jnp.where(starts, shortest, jnp.where(waits, search.line.limit, grown))
     goes_on = (starts | waits | grows) & (limit < longest)
     sets_limit = starts | waits | grows | ends

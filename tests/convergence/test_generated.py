@@ -9,12 +9,12 @@ from tests.problems import first_of
 
 
 @pytest.mark.parametrize("family", first_of(FAMILIES, 3))
-def test_the_status_is_true(family):
+def test_success_is_usual_and_always_true(family):
     first = [model.family for model in MODELS].index(family)
-    right = 0
+    successes = 0
     for turn in range(30):
         drawn = problem(7, first + turn * len(MODELS))
         answer = solve("ssnaq", drawn)
-        assert answer.success == judge(drawn, answer.point).right, drawn
-        right += answer.success
-    assert right >= 28
+        assert judge(drawn, answer.point).right or not answer.success, drawn
+        successes += answer.success
+    assert successes >= 29

@@ -34,10 +34,11 @@ def accepted_pairs(tx, size):
     advance, gradient = jax.jit(partial(step, tx, loss)), jax.jit(jax.grad(loss))
     params = jnp.ones(size)
     state = tx.init(params)
-    for _ in range(14 if size < 10 else 40):
+    for _ in range(20 if size < 10 else 40):
         point, old = params, state
         params, state = advance(params, state)
-        if diagnostics(state).n_iters > diagnostics(old).n_iters:
+        warming = unpack(old.search).memory.get("warming", False)
+        if diagnostics(state).n_iters > diagnostics(old).n_iters and not warming:
             line = unpack(old.search).line
             p = np.asarray(point - line.origin[:size])
             q = gradient(point) - line.gradient[:size]

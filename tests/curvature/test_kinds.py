@@ -62,6 +62,7 @@ def test_a_sweep_that_cannot_fit_is_refused():
     jax.eval_shape(lambda x: nag_jax.sweep(loss, x, momenta, smaller), start)
 
 
+@pytest.mark.exhaustive
 def test_the_default_works_on_ten_million_parameters():
     def loss(x):
         return jnp.mean(jnp.linspace(1, 4, x.size) * (x - 1) ** 2)
@@ -74,9 +75,10 @@ def test_the_default_works_on_ten_million_parameters():
 
 @pytest.mark.skipif(jax.default_backend() != "cpu", reason="measured on a CPU")
 @pytest.mark.parametrize(
-    ("size", "memory_size", "rows"), [(3000, "dense", 1.3 * 3000), (10**6, 10, 20 + 11)]
+    ("size", "memory_size", "rows"), [(3000, "dense", 1.3 * 3000), (10**6, 10, 20 + 21)]
 )
 def test_a_donated_step_needs_little_beyond_its_curvature(size, memory_size, rows):
+    # Half of those further vectors serve the test of convergence.
     tx, params = nag_jax.ssnaq(memory_size=memory_size), jnp.zeros(size)
     donating = jax.jit(partial(step, tx, loss), donate_argnums=(0, 1))
     use = (

@@ -14,6 +14,7 @@ from examples.benchmarks import (
     time_to_error,
 )
 from examples.benchmarks.measure import Curve
+from tests.problems import first_of
 
 
 def test_targets_are_the_best_peers_errors_even_where_they_rise():
@@ -57,7 +58,10 @@ def test_the_cole_hopf_formula_solves_burgers_equation():
 
 
 @pytest.mark.parametrize(
-    "name", ["regression_1d", "oscillator_pinn", "lotka_volterra_pinn", "poisson_pinn"]
+    "name",
+    first_of(
+        ["regression_1d", "oscillator_pinn", "lotka_volterra_pinn", "poisson_pinn"]
+    ),
 )
 def test_training_approaches_the_independent_solution(name):
     runs = generalisation.train(
@@ -76,6 +80,7 @@ def test_saved_peers_set_the_targets_of_a_later_run(tmp_path, capsys):
     assert set(saved.curves) == {"scipy-lbfgsb", "ssnaq"}
 
 
+@pytest.mark.exhaustive
 def test_generalisation_compares_both_methods(capsys):
     options = "--problems bump_tanh --storage limited --starts 2 --max-evals 50"
     generalisation.main(options.split())

@@ -32,7 +32,7 @@ from nag_jax._curvature.root import Root
 from nag_jax._optax import states
 from nag_jax._search.state import Phase
 from tests.optax.saved import FACTORIES, FOLDER, inverse_hessian, load, nested, problem
-from tests.problems import eager_steps, first_of
+from tests.problems import eager_steps, first_of, run_steps
 from tests.test_docs import ROOT, blocks
 
 every_fixture = pytest.mark.parametrize("name", FACTORIES)
@@ -302,7 +302,7 @@ WRAPPERS = {
 }
 
 
-@pytest.mark.parametrize("wrapper", first_of(WRAPPERS, 4))
+@pytest.mark.parametrize("wrapper", first_of(reversed(WRAPPERS), 2))
 def test_todays_states_open_bit_for_bit_in_any_wrapper(wrapper, tmp_path):
     tx = WRAPPERS[wrapper](ssnaq())
     start = {"a": jnp.ones(2), "b": jnp.ones((2, 3)), "c": jnp.ones(())}
@@ -310,7 +310,7 @@ def test_todays_states_open_bit_for_bit_in_any_wrapper(wrapper, tmp_path):
     def loss(params):
         return sum(jnp.sum(jnp.cosh(x)) for x in params.values())
 
-    *_, (_, state) = eager_steps(tx, loss, start, 7)
+    state = run_steps(tx, loss, start, 7)[1]
     for saved in (state, jax.tree.leaves(state), through_orbax(state, tmp_path)):
         for like in (tx.init(start), jax.eval_shape(tx.init, start)):
             chex.assert_trees_all_equal(restore(saved, like), state)

@@ -197,6 +197,7 @@ def test_nag_is_differentiable_in_rate_and_momentum():
     assert_allclose(jax.grad(final_loss)(at), differences, rtol=1e-6)
 
 
+@pytest.mark.exhaustive
 def test_a_tree_of_a_thousand_leaves():
     targets = np.linspace(1, 2, 3000)
 

@@ -111,6 +111,7 @@ def test_a_tiny_start_still_reaches_a_distant_optimum(name):
     np.testing.assert_allclose(result.params, BOTTOM, atol=1e-10)
 
 
+@pytest.mark.exhaustive
 def test_a_look_ahead_that_lands_on_the_minimum_is_kept():
     starts = np.random.default_rng(0).normal(size=(500, 3)).astype("float32")
     result = jax.vmap(lambda start: minimize(BOWL, start))(starts)

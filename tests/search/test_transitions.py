@@ -481,6 +481,13 @@ TABLE = {
         {"line.step_size": 1},
     ),
     "unless its loss is new": (SSNAQ, at(VERIFY), {"at": 1, "loss": 2}, TRIAL, {}),
+    "or keeps changing": (
+        SSNAQ,
+        at(VERIFY) | {"safeguards.loss_changes": 5},
+        {"at": 1},
+        TRIAL,
+        {"safeguards.loss_changes": 4.5},
+    ),
 }
 
 

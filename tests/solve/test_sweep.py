@@ -85,6 +85,7 @@ def test_under_jit():
     np.testing.assert_allclose(solve(jnp.array(MOMENTA)), 1, atol=1e-12)
 
 
+@pytest.mark.exhaustive
 def test_a_loss_may_close_over_a_vmapped_value():
     def solve(centre):
         return sweep(lambda x: (x - centre) ** 2, 0.0, MOMENTA).params
