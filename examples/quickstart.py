@@ -67,7 +67,7 @@ def main(argv: Sequence[str] | None = None) -> dict[str, nag_jax.Result]:
         "NAG": nag_jax.minimize(loss, params, nag_jax.nag(0.1, 0.9), **common),
         "Adam": nag_jax.minimize(loss, params, optax.adam(0.01), **common),
         "mnaq": nag_jax.sweep(loss, params, momenta, nag_jax.mnaq, **common),
-        "ssnaq": nag_jax.sweep(loss, params, [0.0, 0.9], nag_jax.ssnaq, **common),
+        "ssnaq": nag_jax.sweep(loss, params, momenta, nag_jax.ssnaq, **common),
     }
     for name, result in results.items():
         print(f"{name}\n{result}\n")

@@ -18,7 +18,7 @@ QUASI_NEWTON = {
 
 
 def first_of(cases, count=1):
-    """`cases` for `parametrize`. Beyond the first few, they run with --exhaustive."""
+    """`cases` for `parametrize`. Beyond the first few, they are marked exhaustive."""
     return [
         pytest.param(
             *(case if type(case) is tuple else [case]),

@@ -93,6 +93,7 @@ def test_the_old_state_may_be_unused():
     np.testing.assert_array_equal(compiled(state, jnp.ones(3))[1], [0, 1])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("size", "memory_size"), first_of([(301, "dense"), (4099, 5)]))
 def test_an_unknown_jax_gets_plain_code(size, memory_size, monkeypatch):
     tx = nag_jax.ssnaq(memory_size=memory_size)
@@ -106,6 +107,7 @@ def test_an_unknown_jax_gets_plain_code(size, memory_size, monkeypatch):
     np.testing.assert_allclose(tuned(start), plain(start), atol=1e-9)
 
 
+@pytest.mark.slow
 def test_steps_can_be_differentiated_forwards():
     def after_steps(start):
         return loss(run_steps(nag_jax.ssnaq(), loss, start, 3)[0])

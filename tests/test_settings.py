@@ -32,6 +32,7 @@ def strict():
         yield
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "tx",
     first_of(
@@ -58,6 +59,7 @@ def test_minimize(tx):
     assert_solved(minimize(loss, START, tx, callback=lambda _: None).params)
 
 
+@pytest.mark.slow
 def test_sweep_and_jit():
     def descent(momentum):
         return nag(0.3, momentum)

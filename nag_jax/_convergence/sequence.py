@@ -105,7 +105,9 @@ def _following(
     count = first_match([(test.stage == k, x) for k, x in counts.items()], 1)
     over = (test.index + 1 >= count) | (exhausted & (not few))
     stage = test.stage + over
+    # The first of a row of tests is enough for dormant parameters.
     dormant = jnp.any(directions.is_dormant(model, precision.size))
+    dormant &= test.last_predicted == jnp.finfo(test.noise.dtype).max
     stage += (stage == Stage.DORMANT) & ~dormant
     progressed = (test.gained > 0) | verdict.is_closer(test)
     skips = [

@@ -54,6 +54,7 @@ def test_a_gradient_from_an_iterative_solver():
         np.testing.assert_allclose(result.params, [-0.5, 2], atol=0.03)
 
 
+@pytest.mark.slow
 def test_a_gradient_from_an_adjoint_equation():
     t = np.linspace(0, 5, 20)
 
@@ -102,7 +103,7 @@ def test_a_diode_in_float32():
         np.testing.assert_allclose(result.params, truth, rtol=1e-4)
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_a_peak_in_nanometres_in_float32():
     x = np.linspace(480e-9, 560e-9, 100, dtype="float32")
 

@@ -146,6 +146,7 @@ def test_a_far_origin_does_not_lengthen_the_first_step():
     np.testing.assert_allclose(np.abs(result.params), truth, rtol=1e-8)
 
 
+@pytest.mark.slow
 def test_each_lane_has_its_own_verdict():
     def solve(curvature, slope):
         def loss(x):

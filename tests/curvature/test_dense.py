@@ -91,12 +91,14 @@ def test_ssnaq_makes_the_damped_self_scaled_broyden_update(size, root, monkeypat
     jax.clear_caches()
 
 
+@pytest.mark.slow
 def test_float32_keeps_curvature_that_spans_more_than_its_digits():
     loss, _ = quadratic(20, condition=1e9)
     start = jnp.zeros(20, jnp.float32)
     assert minimize(loss, start).value < 1e-12 * loss(start)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("factory", first_of([ssnaq, mnaq]))
 @pytest.mark.parametrize(("size", "memory_size"), [(67, "dense"), (4099, 5)])
 def test_padding_changes_no_iterate(factory, size, memory_size, monkeypatch):

@@ -62,7 +62,7 @@ def test_a_sweep_that_cannot_fit_is_refused():
     jax.eval_shape(lambda x: nag_jax.sweep(loss, x, momenta, smaller), start)
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_the_default_works_on_ten_million_parameters():
     def loss(x):
         return jnp.mean(jnp.linspace(1, 4, x.size) * (x - 1) ** 2)

@@ -1,10 +1,12 @@
 import numpy as np
+import pytest
 import skrf
 from matplotlib.image import imread
 
 from examples import digits, pinn, quickstart, s_parameters
 
 
+@pytest.mark.slow
 def test_quickstart_beats_the_first_order_methods(tmp_path, capsys):
     picture = tmp_path / "quickstart.png"
     results = quickstart.main(["--max-evals", "5000", "--out", str(picture)])
@@ -39,6 +41,7 @@ def test_s_parameters_recovers_a_resonator_from_a_touchstone_file(tmp_path):
     assert fit.held_out_rms < 1.3 * noise
 
 
+@pytest.mark.slow
 def test_s_parameters_fits_the_measured_ring_slot():
     fit = s_parameters.main(["--max-evals", "500"])
     assert fit.held_out_rms < 0.1 * np.std(skrf.data.ring_slot_meas.s)

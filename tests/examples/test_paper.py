@@ -87,6 +87,7 @@ def test_the_iteration_limit_is_exact_and_resuming_changes_nothing(method):
     np.testing.assert_allclose(run.weights, unbroken.params, rtol=1e-9)
 
 
+@pytest.mark.slow
 def test_the_command_keeps_finished_runs_across_an_interruption(tmp_path, monkeypatch):
     flags = "--problems 1 --starts 1 --max-iters 20 --jobs 1 --out"
     argv = [*flags.split(), str(tmp_path)]

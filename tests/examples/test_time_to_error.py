@@ -28,6 +28,7 @@ def test_targets_are_the_best_peers_errors_even_where_they_rise():
     assert found == [(2, False), (2, False), (4 / (4 * measure.OVERTIME), True)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["ssnaq", "optax-lbfgs", "scipy-bfgs"])
 def test_errors_are_read_along_the_timed_run_and_off_its_clock(method):
     problem = problems.build("regression_2d")
@@ -57,6 +58,7 @@ def test_the_cole_hopf_formula_solves_burgers_equation():
     np.testing.assert_allclose(u(np.sign(x), t), 0, atol=1e-12)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name",
     first_of(
@@ -70,6 +72,7 @@ def test_training_approaches_the_independent_solution(name):
     assert runs.errors[0] < 1e-2
 
 
+@pytest.mark.slow
 def test_saved_peers_set_the_targets_of_a_later_run(tmp_path, capsys):
     common = ["--problems", "regression_2d", "--starts", "1", "--out", str(tmp_path)]
     time_to_error.main([*common, "--methods", "scipy-lbfgsb"])
@@ -80,7 +83,7 @@ def test_saved_peers_set_the_targets_of_a_later_run(tmp_path, capsys):
     assert set(saved.curves) == {"scipy-lbfgsb", "ssnaq"}
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_generalisation_compares_both_methods(capsys):
     options = "--problems bump_tanh --storage limited --starts 2 --max-evals 50"
     generalisation.main(options.split())

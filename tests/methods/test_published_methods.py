@@ -72,6 +72,7 @@ def test_naq_follows_a_plain_implementation(momentum, pairs):
     np.testing.assert_allclose(ours[:9], expected, atol=1e-9)
 
 
+@pytest.mark.slow
 def test_the_published_line_search_reports_its_failure():
     def steep(x):
         return 1e6 * jnp.sum(x**2)
@@ -98,6 +99,7 @@ def test_single_steps_and_whole_iterations_visit_the_same_iterates(name):
     np.testing.assert_allclose(visited, iterates(tx, rosenbrock, start, 200)[:15], 1e-4)
 
 
+@pytest.mark.slow
 def test_the_restart_keeps_the_loss_from_rising():
     loss, _ = quadratic(4)
     losses = partial(map, jax.jit(loss))
@@ -107,6 +109,7 @@ def test_the_restart_keeps_the_loss_from_rising():
     assert np.diff(guarded).max() < 1e-20
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("restart", first_of([True, False]))
 def test_mnaq_keeps_making_progress_in_float32(restart):
     with jax.enable_x64(False):

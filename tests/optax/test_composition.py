@@ -58,6 +58,7 @@ def test_converges_when_a_later_link_halves_the_steps(name):
     assert_allclose(report.loss, loss(answer), rtol=1e-6, atol=1e-20)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name", first_of(["ssnaq-dense", "ssnaq-limited", "mnaq-dense"])
 )
@@ -96,6 +97,7 @@ def test_frozen_leaves_stay(name, wrapper):
     assert_allclose(jax.grad(split_loss)(answer)["ours"], 0, atol=1e-6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", first_of(METHODS))
 def test_converges_while_adam_trains_the_other_part(name):
     parts = {
@@ -144,6 +146,7 @@ def test_jitted_init_needs_a_static_memory_size():
     assert nag_jax.diagnostics(jax.jit(tx.init)(START)).memory_size == 5
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["mnaq-dense", "nag"])
 def test_multi_steps_over_shards_equals_the_full_batch(name):
     shards = np.random.default_rng(0).normal(size=(4, 6, 8))
@@ -169,6 +172,7 @@ def test_multi_steps_over_shards_equals_the_full_batch(name):
     assert_allclose(nag_jax.eval_params(state, params), expected, atol=1e-9)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["naq-dense", "nag"])
 def test_apply_if_finite_skips_a_bad_gradient(name):
     tx = optax.apply_if_finite(OPTIMIZERS[name](), max_consecutive_errors=3)
@@ -191,6 +195,7 @@ def test_tree_map_params_finds_the_leaves_shaped_like_params(name):
     assert [x for x in jax.tree.leaves(mapped) if isinstance(x, str)] == ["A", "B"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["ssnaq-limited"])
 def test_parameter_names_and_keywords_do_not_collide(name):
     def scale_by_keyword(updates, state, params=None, *, gain, **_):

@@ -82,6 +82,7 @@ def equinox_loss(model):
     return error(jax.vmap(model)(INPUTS))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["mnaq-limited", "nag"])
 def test_equinox_trees_with_none_leaves(name):
     model, tx = equinox_model(), OPTIMIZERS[name]()
@@ -114,6 +115,7 @@ def test_optimistix_reaches_the_true_minimum(name):
     assert_allclose(solution.value, 1, atol=1e-6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", first_of(["ssnaq-dense", "naq-limited", "nag"]))
 def test_orbax_checkpoint_resumes_bit_for_bit(name, tmp_path):
     loss, _ = quadratic(120, condition=10)

@@ -242,6 +242,7 @@ def test_a_smaller_storage_still_reaches_the_minimum(name):
     assert resume(tx, *opened(name, tx))[0] < np.inf
 
 
+@pytest.mark.slow
 def test_between_a_root_and_the_matrix_itself(retuned):
     retuned.setattr(kinds, "_LARGEST_FLOAT64_ROOT", 0)
     params, state = opened("ssnaq-delayed")
@@ -281,7 +282,7 @@ def test_the_drivers_take_a_saved_result_state(name, form, tmp_path):
     assert_allclose(result.params, np.broadcast_to(minimiser, answer.shape), atol=1e-10)
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_a_sweep_goes_on_in_another_storage():
     loss, minimiser = problem(4)
     solve = partial(sweep, loss, jnp.zeros(4), [0.0, 0.9])

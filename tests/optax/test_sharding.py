@@ -115,6 +115,7 @@ def test_minimize_keeps_the_state_sharded_and_resumes(mesh, name):
     assert_long_axes_are_split(result.state.opt_state)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("axis", first_of(["momentum", "start"]))
 @pytest.mark.parametrize("name", ["ssnaq-dense"])
 def test_sweep_spreads_its_lanes(mesh, name, axis):
@@ -138,6 +139,7 @@ def test_sweep_spreads_its_lanes(mesh, name, axis):
     assert_long_axes_are_split(result.state.opt_state)
 
 
+@pytest.mark.slow
 def test_the_example_runs_as_two_processes():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))

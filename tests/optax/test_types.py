@@ -70,6 +70,7 @@ def test_minimize_with_new_args_or_momentum_compiles_nothing(name):
     assert_allclose(result.params, minimiser + 2, atol=1e-6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("whole", [False, True], ids=["single", "whole"])
 @pytest.mark.parametrize("name", ["ssnaq-dense", "nag"])
 def test_eager_steps_compile_nothing_after_the_first(name, whole):
@@ -132,6 +133,7 @@ def complex_loss(z):
     return jnp.sum(residual.real**2 + residual.imag**2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["mnaq-limited", "nag"])
 def test_complex_steps_follow_the_real_split(name):
     tx, start = OPTIMIZERS[name](), jnp.zeros(4, complex)
@@ -148,6 +150,7 @@ def test_minimize_conjugates_by_itself(name):
     assert_allclose(result.params, SOLUTION, atol=1e-7)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["naq-dense"])
 def test_complex_whole_iterations_reuse_the_cached_gradient(name):
     tx, start = QUASI_NEWTON[name](), jnp.zeros(4, complex)
@@ -167,6 +170,7 @@ def test_complex_whole_iterations_reuse_the_cached_gradient(name):
 
 
 # Above about a hundred parameters, dense storage writes in batches shared by the lanes.
+@pytest.mark.slow
 @pytest.mark.parametrize("name", first_of(["ssnaq-dense", "mnaq-limited", "nag"]))
 def test_a_nan_lane_leaves_the_others_alone(name, capfd):
     loss, _ = quadratic(120, condition=20)
@@ -197,7 +201,7 @@ def test_nag_is_differentiable_in_rate_and_momentum():
     assert_allclose(jax.grad(final_loss)(at), differences, rtol=1e-6)
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_a_tree_of_a_thousand_leaves():
     targets = np.linspace(1, 2, 3000)
 

@@ -69,6 +69,7 @@ def test_a_loop_that_reads_count_and_grad_from_the_state(name):
     assert_allclose(optax.tree.get(state, "value"), rosenbrock(params), atol=1e-20)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("x64", first_of([True, False]))
 def test_a_count_loop_ends_when_its_tolerance_is_out_of_reach(x64):
     with jax.enable_x64(x64):
@@ -90,6 +91,7 @@ def test_a_count_loop_ends_when_its_tolerance_is_out_of_reach(x64):
     assert nag_jax.diagnostics(state).n_iters < 100
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", first_of(["ssnaq-limited", "mnaq-dense"]))
 def test_whole_iterations_follow_the_path_of_single_steps(name):
     tx = QUASI_NEWTON[name]()
@@ -101,7 +103,7 @@ def test_whole_iterations_follow_the_path_of_single_steps(name):
     assert_allclose(path[-1], nag_jax.eval_params(state, params), atol=1e-9)
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_a_start_at_the_minimum_stays():
     _, path, reports = run_iterations(nag_jax.ssnaq(), loss, minimiser, 3)
     assert_allclose(path, [minimiser] * 3, atol=1e-14)
@@ -115,6 +117,7 @@ def test_no_stale_cache_when_a_later_link_halves_the_steps(name):
     assert_allclose(path[-1], minimiser, atol=1e-6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["ssnaq-limited"])
 def test_no_stale_cache_under_a_projection(name):
     tx = QUASI_NEWTON[name]()
@@ -140,6 +143,7 @@ def test_falls_back_to_single_steps_after_weight_decay(name, with_grad):
     assert "single step" in reports.message[-1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["naq-dense"])
 def test_returns_to_whole_iterations_when_clipping_ends(name):
     tx = optax.chain(optax.clip_by_global_norm(1.0), QUASI_NEWTON[name]())
@@ -148,6 +152,7 @@ def test_returns_to_whole_iterations_when_clipping_ends(name):
     assert_allclose(path[-1], minimiser, atol=1e-6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["mnaq-limited"])
 def test_falls_back_to_single_steps_under_a_mask(name):
     tx = optax.partition({0: QUASI_NEWTON[name](), 1: optax.set_to_zero()}, [0, 1])

@@ -111,7 +111,7 @@ def test_a_tiny_start_still_reaches_a_distant_optimum(name):
     np.testing.assert_allclose(result.params, BOTTOM, atol=1e-10)
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_a_look_ahead_that_lands_on_the_minimum_is_kept():
     starts = np.random.default_rng(0).normal(size=(500, 3)).astype("float32")
     result = jax.vmap(lambda start: minimize(BOWL, start))(starts)
@@ -186,6 +186,7 @@ def test_a_kink_is_not_convergence(name):
     assert "float64" in Status.STALLED.message
 
 
+@pytest.mark.slow
 def test_a_relu_network_makes_progress():
     rng, x = np.random.default_rng(0), np.linspace(-1, 1, 64)[:, None]
 
@@ -208,6 +209,7 @@ def test_python_floats_scalars_and_empty_leaves(name):
     assert result.params["empty"].shape == (0, 2)
 
 
+@pytest.mark.slow
 def test_parameters_of_very_different_sizes():
     time = np.linspace(0, 5e-9, 40)
     truth = np.array([2.5e3, 7e8, 3e-4])

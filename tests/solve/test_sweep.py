@@ -80,12 +80,13 @@ def test_a_list_is_plotted_and_many_lanes_are_summarised():
     assert note.startswith("CONVERGED (300 of 300): ")
 
 
+@pytest.mark.slow
 def test_under_jit():
     solve = jax.jit(lambda momenta: sweep(rosenbrock, STARTS[0], momenta).params)
     np.testing.assert_allclose(solve(jnp.array(MOMENTA)), 1, atol=1e-12)
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_a_loss_may_close_over_a_vmapped_value():
     def solve(centre):
         return sweep(lambda x: (x - centre) ** 2, 0.0, MOMENTA).params
@@ -94,6 +95,7 @@ def test_a_loss_may_close_over_a_vmapped_value():
     np.testing.assert_allclose(jax.vmap(solve)(centres), np.outer(centres, np.ones(3)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("x64", first_of([False, True]))
 def test_threads_follow_the_callers_settings(x64, monkeypatch):
     monkeypatch.setattr(lanes, "_count_threads", lambda *_: 2)
