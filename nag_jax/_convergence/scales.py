@@ -47,7 +47,7 @@ def note(
             seen.energy > 0, jnp.minimum(jnp.sqrt(least / seen.energy), 1), 1
         )
         single = (test.stage == Stage.NEWTON) & ~test.conjugated & ~reading.lost
-        own = directions.coordinate(test.index, jnp.abs(seen.step))
+        own = directions.coordinate(test.place, jnp.abs(seen.step))
         lengths = jnp.where(single & (own > 0), own * factor, lengths)
     else:
         balanced = directions.equilibrated(lengths, seen, model, least, precision)
@@ -55,7 +55,7 @@ def note(
         lengths = jnp.where(test.stage == Stage.LENGTHS, balanced, lengths)
     # A parameter that curves up by itself, as a last bias does, hides the way down.
     response = seen.change * seen.step
-    stiff = (test.stage == Stage.DORMANT) & (test.index == 0) & test.mirrored
+    stiff = (test.stage == Stage.DORMANT) & (test.place == 0) & test.mirrored
     stiff &= reading.done & (response > _STIFF * seen.energy) & (seen.energy > 0)
     test = test._replace(
         lengths=jnp.where(stiff, precision.params * lengths, lengths),

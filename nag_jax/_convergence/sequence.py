@@ -50,7 +50,7 @@ def turn(
     ends, mirror, curved, settled = computed_once((ends, mirror, curved, settled))
     if few:
         basis = directions.with_row(
-            model.basis, test.index, step, reading.energy, curved
+            model.basis, test.place, step, reading.energy, curved
         )
         model = model._replace(basis=basis)
     else:
@@ -62,7 +62,7 @@ def turn(
         )
         last_seeded = ends & (stage == Stage.SEEDED) & seen.finite & ~better
         share = jnp.where(
-            last_seeded & (test.index + 1 == _SEEDED_DIRECTIONS), _SADDLE_START, share
+            last_seeded & (test.place + 1 == _SEEDED_DIRECTIONS), _SADDLE_START, share
         )
         model = directions.moved(model, seen, share)
 
@@ -103,7 +103,7 @@ def _following(
         Stage.SADDLE: _CONJUGATE_GRADIENTS,
     }
     count = first_match([(test.stage == k, x) for k, x in counts.items()], 1)
-    over = (test.index + 1 >= count) | (exhausted & (not few))
+    over = (test.place + 1 >= count) | (exhausted & (not few))
     stage = test.stage + over
     # The first of a row of tests is enough for dormant parameters.
     dormant = jnp.any(directions.is_dormant(model, precision.size))
@@ -121,7 +121,7 @@ def _following(
     no = jnp.array(False)
     return test._replace(
         stage=first_match(skips, stage),
-        index=jnp.where(over, 0, test.index + 1),
+        place=jnp.where(over, 0, test.place + 1),
         tries=jnp.int32(0),
         too_short=jnp.zeros_like(test.too_short),
         too_long=jnp.zeros_like(test.too_long),
@@ -142,7 +142,7 @@ def _first_direction(
     )
     at_random = (test.stage == Stage.LENGTHS) | test.seeded
     if few:
-        line = directions.coordinate(test.index, test.lengths)
+        line = directions.coordinate(test.place, test.lengths)
         direction = jnp.where(
             at_random, directions.scaled(direction, test.lengths), line
         )
@@ -150,7 +150,7 @@ def _first_direction(
         predicted = jnp.where(test.stage == Stage.STEP, predicted, test.predicted)
     else:
         line = directions.conjugate_gradient(
-            model, test, seen, follows & (test.index > 0)
+            model, test, seen, follows & (test.place > 0)
         )
         direction = directions.scaled(
             jnp.where(at_random, direction, line), test.lengths
@@ -167,5 +167,5 @@ def _first_direction(
 
 
 def random_signs(test: Test, precision: Precision) -> Array:
-    seed = test.stage * FEW_PARAMETERS + test.index
+    seed = test.stage * FEW_PARAMETERS + test.place
     return directions.seeded(seed, test.lengths, precision.size)

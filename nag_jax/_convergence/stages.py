@@ -41,8 +41,9 @@ def take(
         origin=evaluation.params, gradient=evaluation.gradient, loss=evaluation.loss
     )
     first = _begin(test, here, run, precision)
-    *later, better = _advance(test, model, here, evaluation, run, precision)
-    return *select(begins, first, tuple(later)), better & ~begins
+    test, model, better = _advance(test, model, here, evaluation, run, precision)
+    test, model = select(begins, first, (test, model))
+    return test, model, better & ~begins
 
 
 def _begin(
@@ -127,7 +128,7 @@ def _advance(
     repeat = test._replace(misses=test.misses + 1), model._replace(direction=direction)
 
     low = seen.rise <= precision.loss * jnp.where(
-        test.index == 0, jnp.abs(run.loss), run.drop
+        test.place == 0, jnp.abs(run.loss), run.drop
     )
     new = new._replace(on_tail=new.on_tail & (low | (test.stage != Stage.TAIL)))
 
@@ -138,4 +139,5 @@ def _advance(
     )
     new = new._replace(verdict=code.astype(jnp.int32), misses=jnp.int32(0))
     again = computed_once(again)
-    return *select(again, repeat, (new, model)), better & ~again
+    new, model = select(again, repeat, (new, model))
+    return new, model, better & ~again

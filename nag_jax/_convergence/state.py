@@ -39,7 +39,7 @@ class Test(NamedTuple):
 
     lengths: Array  # For each parameter, a probe whose energy is `resolved`.
     stage: Counter
-    index: Counter  # Of the direction within the stage.
+    place: Counter  # Of the direction within the stage.
     verdict: Counter
     noise: Number  # Of the loss.
     rounding: Number  # The energy of rounding the parameters.

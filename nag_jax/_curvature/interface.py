@@ -89,6 +89,7 @@ class Secant(NamedTuple):
         return change, self.at_next_origin(incoming, of_origin)
 
     def _damping(self) -> Array:
+        assert self.pair.of_step is not None
         return self.pair.of_step * (self.step / self.units) / self.units
 
     def _change(self, incoming: Array, at_origin: Array) -> Array:

@@ -22,6 +22,7 @@ from nag_jax._curvature.dense import misalignment
 from nag_jax._curvature.interface import Pair, Secant, SelfScaling
 from nag_jax._curvature.scaling import first_length
 from nag_jax._optax.adapter import MemorySize, transformation
+from nag_jax._search.classify import plausible_noise
 from nag_jax._search.method import (
     Lookahead,
     Method,
@@ -110,7 +111,7 @@ def vanishing_shift(search: Search, trial: Trial) -> Array:
     age = jnp.minimum(search.info.n_evals.astype(share.dtype) / _MATURE, 1)
     plateau = age**2 * jnp.exp(-_PLATEAU_SHARPNESS * memory["progress"])
     omega = jnp.maximum(_OMEGA * jnp.sqrt(share), _OMEGA_ON_PLATEAU * plateau)
-    needed = (memory["nonconvex"] != 0) & (iterate.norm >= guards.trusted_norm)
+    needed = (memory["bent"] != 0) & (iterate.norm >= guards.trusted_norm)
     return jnp.where(needed, omega * iterate.steepness / radius, 0)
 
 
@@ -135,7 +136,7 @@ class Ssnaq(Method):
         )
         counters = (
             "warming",  # Whether the first step's length is still being found.
-            "nonconvex",  # Whether any step has curved down.
+            "bent",  # Whether any step was far from quadratic.
             "held",  # Steps that ξ has held back, less a credit from the last test.
         )
         memory = dict.fromkeys(numbers, jnp.zeros((), dtype))
@@ -197,6 +198,7 @@ class Ssnaq(Method):
         """
         step_size, radius = search.memory["step_size"], search.memory["radius"]
         warming, descent = search.memory["warming"] != 0, -trial.start_slope
+        assert secant.pair.of_step is not None
         shift = secant.pair.of_step * trial.length**2
         curvature = jnp.maximum(trial.curvature + shift, _LEAST_CURVATURE * descent)
         best = trial.step_size * descent / curvature
@@ -227,6 +229,8 @@ class Ssnaq(Method):
 
         memory, doubts = _note_progress(search, trial, outcome, shift)
         memory |= {"step_size": step_size, "radius": radius}
+        bent = _is_bent(search, trial, outcome).astype(jnp.int32)
+        memory["bent"] = search.memory["bent"] | bent
         memory["warming"] = first.goes_on.astype(jnp.int32)
         return Plan(
             memory,
@@ -261,11 +265,16 @@ def _note_progress(
     held = jnp.where(doubts, -_TEST_SPACING * evals, held)
     held = jnp.where(outcome.new_loss, jnp.minimum(held, 0), held)
 
-    bent = outcome.accepted & (trial.curvature < _BENT * trial.start_slope)
-    nonconvex = memory["nonconvex"] | (bent & ~trial.negligible).astype(jnp.int32)
-    return {
-        "reach": reach,
-        "progress": progress,
-        "held": held,
-        "nonconvex": nonconvex,
-    }, doubts
+    memory = {"reach": reach, "progress": progress, "held": held}
+    return memory, doubts
+
+
+def _is_bent(search: Search, trial: Trial, outcome: Outcome) -> Array:
+    """Whether the step shows that the loss is no convex quadratic, which needs no ξ."""
+    steepens = trial.curvature < _BENT * trial.start_slope
+    surprise = jnp.abs(trial.rise - trial.trapezoid)
+    cubic = jnp.abs(trial.cubic_term) > _NEARLY_QUADRATIC
+    cubic &= (
+        surprise > plausible_noise(search, trial.precision)
+    ) & ~search.line.estimated
+    return outcome.accepted & ~trial.negligible & (steepens | cubic)

@@ -116,7 +116,7 @@ def _complete_format_1(fields: dict[str, dict[str, Any]]) -> None:
         fields["memory"] |= {
             "warming": none,
             "held": none,
-            "nonconvex": none,
+            "bent": none,
             "reach": iterate["norm"],
         }
         fields["memory"]["progress"] = np.ones_like(line["loss"])

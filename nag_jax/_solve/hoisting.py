@@ -8,7 +8,7 @@ import jax
 import numpy as np
 from jax import lax
 from jax.core import eval_jaxpr
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var
+from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var
 
 from nag_jax._solve.jaxprs import (
     CUSTOM_DERIVATIVES,
@@ -24,7 +24,7 @@ _ARITHMETIC = frozenset({"add", "sub", "mul", "div"})
 _MOST_SCALARS = 100  # Each is an argument of every call, so more stay in the program.
 
 
-def hoist(closed: ClosedJaxpr, scalars: bool = True) -> tuple[Jaxpr, list[Any]]:
+def hoist(closed: Jaxpr, scalars: bool = True) -> tuple[Jaxpr, list[Any]]:
     """A jaxpr with no custom derivatives, and the values of its first inputs.
 
     Those are the arrays that it closes over, also inside jitted functions, and if
@@ -122,15 +122,12 @@ def _runs_closure(jaxpr: Jaxpr) -> bool:
     return any(map(_holds_closure, jaxpr.eqns))
 
 
-def _rebuilt(eqn: JaxprEqn) -> ClosedJaxpr:
+def _rebuilt(eqn: JaxprEqn) -> Jaxpr:
     """A loop or a branch, traced again so that JAX passes in what it closes over."""
     params = eqn.params
 
     def scan(*operands: Any) -> Any:
-        if "ft_in" in params:  # As newer versions of JAX say it.
-            n_consts, n_carry, _ = map(len, params["ft_in"].unpack())
-        else:
-            n_consts, n_carry = params["num_consts"], params["num_carry"]
+        n_consts, n_carry, _ = map(len, params["ft_in"].unpack())
         consts, carry, xs = _cut(operands, n_consts, n_carry)
 
         def step(carry: list[Any], x: list[Any]) -> tuple[list[Any], list[Any]]:
@@ -157,7 +154,7 @@ def _rebuilt(eqn: JaxprEqn) -> ClosedJaxpr:
         return jax.make_jaxpr(function)(*(x.aval for x in eqn.invars))
 
 
-def _function(closed: ClosedJaxpr) -> Callable[..., list[Any]]:
+def _function(closed: Jaxpr) -> Callable[..., list[Any]]:
     return functools.partial(eval_jaxpr, *hoist(closed, scalars=False))
 
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, cast
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import ClosedJaxpr, Jaxpr, Literal, Var
+from jax.extend.core import Jaxpr, Literal, Var
 
 from nag_jax._solve.equality import Callback, by_value
 
@@ -47,7 +47,7 @@ def opened(jaxpr: Any) -> tuple[Jaxpr, Sequence[Any]]:
 def nested(values: Any) -> Iterator[Jaxpr]:
     """The jaxprs among the parameters of an equation."""
     for value in values:
-        if isinstance(value, Jaxpr | ClosedJaxpr):
+        if isinstance(value, Jaxpr):
             yield opened(value)[0]
         elif isinstance(value, tuple):
             yield from nested(value)
@@ -106,7 +106,7 @@ class _Text:
                 self.add(item)
         elif isinstance(value, np.dtype | enum.Enum):
             self.words.append(repr(value))
-        elif isinstance(value, Jaxpr | ClosedJaxpr):
+        elif isinstance(value, Jaxpr):
             body, consts = opened(value)
             self.words.append((inner := summarise(body)).digest)
             self.objects += inner.objects

@@ -42,7 +42,7 @@ def movable(
     signs = jax.tree.map(lambda g: jnp.where(g == 0, 1, jnp.sign(g)), grad)
 
     def plane(point: Tree) -> Array:
-        return optax.tree.vdot(signs, optax.tree.sub(point, params)).real
+        return jnp.real(optax.tree.vdot(signs, optax.tree.sub(point, params)))
 
     keywords = {"value": plane(params), "grad": signs, "value_fn": plane}
 

@@ -64,10 +64,8 @@ def start(task: Task, state: RunState) -> Carry:
     best, none = state.best, jnp.int32(0)
     unknown, changed = jnp.full_like(best.value, jnp.inf), jnp.array(False)
     log = history.start(reading(task, none, best), best.value.dtype)
-    running, stall = (
-        jnp.int32(Status.RUNNING),
-        signals.Stall(unknown, unknown, none, unknown, none),
-    )
+    stall = signals.Stall(unknown, unknown, unknown, unknown, none, none, none)
+    running = jnp.int32(Status.RUNNING)
     return strongly_typed(Carry(state, running, none, none, none, log, changed, stall))
 
 
@@ -94,7 +92,9 @@ def run(
 
     def judged_steps(carry: Carry) -> Carry:
         carry = steps(carry)
-        stalled = (carry.status == Status.STALLED) & (carry.stall.evals > 0)
+        stalled = (carry.status == Status.STALLED) & (
+            carry.stall.idle + carry.stall.evals > 0
+        )
         return repeat_in_place(
             in_any_lane(stalled),
             lambda turn, c: _judge(task, opened, limits, c, stalled & (turn == 0)),
@@ -120,8 +120,9 @@ def _judge(
     )
     escapes = stall.escapes + (status == Status.RUNNING)
     n_evals = carry.n_evals + evals
+    moves_on = (status == Status.STALLED) & ~stall.is_frozen
     endings = [
-        (status != Status.RUNNING, status),
+        ((status != Status.RUNNING) & ~moves_on, status),
         (escapes > _MOST_ESCAPES, Status.STALLED),
         (n_evals >= limits.max_evals, Status.MAX_EVALS),
     ]
@@ -134,7 +135,9 @@ def _judge(
         state=state._replace(params=point.params, opt_state=opt_state, best=best),
         status=first_match(endings, Status.RUNNING),
         n_evals=n_evals,
-        stall=stall._replace(evals=jnp.zeros_like(stall.evals), escapes=escapes),
+        stall=stall._replace(
+            evals=0 * stall.evals, idle=0 * stall.idle, escapes=escapes
+        ),
     )
     return select(stalled, new, carry)
 
@@ -166,7 +169,7 @@ def _step(
     if signals.reports_for_itself(new):
         seen, stall = signals.from_method(old, new, grad), carry.stall
     else:
-        seen, stall = signals.from_losses(carry.stall, new, value, grad)
+        seen, stall = signals.from_losses(carry.stall, new, value, grad, carry.n_evals)
         stall = select(active, stall, carry.stall)
     is_iterate, first = active & seen.is_iterate, carry.n_steps == 0
     n_steps, n_evals = carry.n_steps + active, carry.n_evals + active * seen.evals

@@ -1,5 +1,6 @@
 """Read how a step went: from our quasi-Newton state, or from the losses themselves."""
 
+from functools import reduce
 from typing import Any, NamedTuple
 
 import jax
@@ -16,6 +17,9 @@ from nag_jax._trees import Tree, find, first_match, working_dtype
 # An optimizer with no stopping rule of its own has stalled after this many evaluations
 # in which the loss did not change and the gradient set no record.
 _STALL_EVALS = 100
+# If noise keeps the loss moving, it is tested when neither has set a record for this
+# long, and for half of the run, and lies within this share of its drop from its record.
+_IDLE_EVALS, _NEAR_RECORD = 200, 1e-4
 
 
 class Point(NamedTuple):
@@ -40,9 +44,15 @@ class Signals(NamedTuple):
 class Stall(NamedTuple):
     last_loss: Array
     lowest_grad_norm: Array
-    evals: Array
+    lowest_loss: Array
     first_loss: Array
+    evals: Array  # With no change.
+    idle: Array  # Evaluations with no record.
     escapes: Array  # From saddles.
+
+    @property
+    def is_frozen(self) -> Array:
+        return self.evals >= _STALL_EVALS
 
 
 def reports_for_itself(opt_state: optax.OptState) -> bool:
@@ -66,7 +76,7 @@ def from_method(old: optax.OptState, new: optax.OptState, grad: Tree) -> Signals
 
 
 def from_losses(
-    stall: Stall, opt_state: optax.OptState, value: Array, grad: Tree
+    stall: Stall, opt_state: optax.OptState, value: Array, grad: Tree, n_evals: Array
 ) -> tuple[Signals, Stall]:
     kinds = (optax.ScaleByZoomLinesearchState, optax.ScaleByBacktrackingLinesearchState)
     searches = find(kinds, opt_state)
@@ -75,16 +85,23 @@ def from_losses(
     finite = jnp.isfinite(value + grad_norm)
 
     rounding = 4 * jnp.finfo(value.dtype).eps * jnp.abs(value)
-    same = jnp.abs(value - stall.last_loss) <= rounding
-    same &= grad_norm >= stall.lowest_grad_norm
-    lowest = jnp.minimum(grad_norm, stall.lowest_grad_norm)
-    first = jnp.where(stall.first_loss == jnp.inf, value, stall.first_loss)
-    stall = Stall(
-        value, lowest, jnp.where(same, stall.evals + evals, 0), first, stall.escapes
+    flatter = grad_norm < stall.lowest_grad_norm
+    same = (jnp.abs(value - stall.last_loss) <= rounding) & ~flatter
+    record = flatter | (value < stall.lowest_loss - rounding)
+    stall = stall._replace(
+        last_loss=value,
+        lowest_grad_norm=jnp.minimum(grad_norm, stall.lowest_grad_norm),
+        lowest_loss=jnp.minimum(value, stall.lowest_loss),
+        first_loss=jnp.where(stall.first_loss == jnp.inf, value, stall.first_loss),
+        evals=jnp.where(same, stall.evals + evals, 0),
+        idle=jnp.where(record, 0, stall.idle + evals),
+    )
+    near = value - stall.lowest_loss <= _NEAR_RECORD * (stall.first_loss - value)
+    due = stall.is_frozen | (
+        near & (stall.idle >= jnp.maximum(_IDLE_EVALS, n_evals // 2))
     )
     status = first_match(
-        [(~finite, Status.NON_FINITE), (stall.evals >= _STALL_EVALS, Status.STALLED)],
-        Status.RUNNING,
+        [(~finite, Status.NON_FINITE), (due, Status.STALLED)], Status.RUNNING
     )
     return Signals(grad_norm, evals, 1, finite, False, status), stall
 
@@ -95,4 +112,4 @@ def gradient_norm(grad: Tree, dtype: DTypeLike) -> Array:
     totals = zip(
         *([jnp.sum(x) for x in squares_in_range(size)] for size in sizes), strict=True
     )
-    return norm_from(*(sum(parts[1:], parts[0]) for parts in totals)).astype(dtype)
+    return norm_from(*(reduce(jnp.add, parts) for parts in totals)).astype(dtype)

@@ -11,7 +11,7 @@ from typing import Any
 
 import jax
 from jax.core import eval_jaxpr
-from jax.extend.core import ClosedJaxpr, Jaxpr
+from jax.extend.core import Jaxpr
 
 from nag_jax import _backend
 from nag_jax._solve import jaxprs
@@ -57,7 +57,7 @@ class Recording:
             return outputs
 
         with jax.default_matmul_precision(_backend.loss_precision()):
-            self._closed: ClosedJaxpr = jax.make_jaxpr(flat)(*examples)
+            self._closed: Jaxpr = jax.make_jaxpr(flat)(*examples)
         self._function = function
         self.primitives = jaxprs.primitives(self._closed.jaxpr)
 

@@ -65,6 +65,7 @@ def test_h_is_symmetric_positive_definite_and_secant(factory, size):
 @pytest.mark.parametrize("size", first_of([7, 301]))
 def test_ssnaq_makes_the_damped_self_scaled_broyden_update(size, root, monkeypatch):
     monkeypatch.setattr(kinds, "_LARGEST_FLOAT64_ROOT", size if root else 0)
+    monkeypatch.setattr("nag_jax._methods.ssnaq._LEAST_SHIFT", np.inf)  # No ξ.
     jax.clear_caches()
     damped = set()
     for p, q, old, inverse in accepted_pairs(ssnaq(), size):
