@@ -14,7 +14,8 @@ from nag_jax._search.state import Phase, Search, largest
 from nag_jax._status import Status
 from nag_jax._trees import first_match, in_any_lane, select
 
-_TRUSTED_GROWTH = 10
+_TRUSTED_GROWTH = 10  # Of the norm, free of damping, where the test found no tail.
+_MISSED_SHARE = 0.1  # A run that missed so much of `Run.stake` has the wrong units.
 _MOST_FAILURES = 3  # Fresh starts that gain nothing, before the run has stalled.
 
 
@@ -54,7 +55,8 @@ def _test(search: Search, evaluation: Evaluation, trial: Trial, begun: Array) ->
     gain = test.gained + jnp.where(test.stepped, test.predicted, 0)
     few = trial.precision.size <= FEW_PARAMETERS
     regular = ~(test.flat | test.falling) & (gain > 0)
-    productive = (gain > probe.PRODUCTIVE * run.stake) | (regular & run.routine & few)
+    share = jnp.where(run.routine, _MISSED_SHARE, probe.PRODUCTIVE)
+    productive = (gain > share * run.stake) | (regular & run.routine & few)
     elsewhere = test.verdict == Verdict.ELSEWHERE
     failed = elsewhere & (guards.stalled | productive)
     failures = jnp.where(lower, 0, guards.failed_tests) + failed
