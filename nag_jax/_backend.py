@@ -19,7 +19,7 @@ from jax.typing import DTypeLike
 from nag_jax._host import host_memory
 
 WORKAROUNDS = {
-    *("one_kernel", "computed_once", "joint_sums", "striped_sums", "written_out"),
+    *("one_kernel", "computed_once", "striped_sums", "written_out"),
     *("default_precision", "padding", "gather", "stack", "divided_once"),
 }
 FIRST_UNTESTED_JAX = (0, 13)
@@ -71,14 +71,12 @@ def length_multiple(size: int) -> int:
 
 
 def sums(*terms: Array) -> list[Array]:
-    """The sum of each vector, all in one pass over memory."""
+    """The sum of each vector. Long ones share one pass, and need no temporaries."""
     size = terms[0].size
     if _is_striped(size):
         # Adding stripes to each other vectorises, and leaves little to sum.
         stripes = _add_rows([term.reshape(_STRIPES, -1) for term in terms])
         return [jnp.sum(stripe) for stripe in stripes]
-    if _uses_on_one_cpu("joint_sums") and size <= _LONGEST_SERIAL_SUM:
-        return _add_rows(list(terms))
     return [jnp.sum(term) for term in terms]
 
 
@@ -100,14 +98,14 @@ _add_rows.defjvps(lambda tangents, *_: [jnp.sum(x, axis=0) for x in tangents])
 
 def dot(a: Array, b: Array) -> Array:
     """`a @ b` at full precision. Small products are written out, so that they fuse."""
-    if uses("written_out") and b.ndim == 2 and len(b) <= _FEW_ROWS:
+    rows = _FEW_ROWS if b.shape[-1] <= ONE_KERNEL_SIZE else 2
+    if uses("written_out") and b.ndim == 2 and len(b) <= rows:
         terms = (
             a[..., i, None] * jnp.expand_dims(b[i], range(a.ndim - 1))
             for i in range(len(b))
         )
         return reduce(operator.add, terms)
-    few_rows = a.ndim == 2 and len(a) <= (_FEW_ROWS if _is_striped(b.size) else 2)
-    if uses("written_out") and few_rows and b.ndim == 1:
+    if uses("written_out") and a.ndim == 2 and len(a) <= 2 and b.ndim == 1:
         return jnp.stack(sums(*(row * b for row in a)))
     # TF32 or bfloat16 passes would wreck H.
     highest = partial(jnp.matmul, precision=lax.Precision.HIGHEST)

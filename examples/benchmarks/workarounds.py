@@ -26,9 +26,8 @@ from nag_jax._curvature import dense
 CASES = {
     "one_kernel": (22, 1, "dense"),
     "computed_once": (1_000_001, 1, 10),
-    "joint_sums": (1_001, 1, 10),
     "striped_sums": (1_000_001, 1, 10),
-    "written_out": (1_000_001, 1, 10),
+    "written_out": (301, 1, "dense"),
     "default_precision": (2_023, 1, "dense"),
     "padding": (1_000_001, 1, 10),
     "gather": (3_000, 500, 10),
@@ -51,8 +50,8 @@ def _without(name: str) -> Any:
     return mock.patch.object(_backend, "WORKAROUNDS", _backend.WORKAROUNDS - {name})
 
 
-def _compile(work: Workload, memory_size: Any) -> tuple[float, Trial]:
-    """The seconds that compiling takes, and a trial of the compiled steps."""
+def _compile(work: Workload, memory_size: Any) -> tuple[float, int, Trial]:
+    """The seconds that compiling takes, the bytes used, and a trial of the steps."""
     jax.clear_caches()
     loop = timing.single_steps(nag_jax.ssnaq(memory_size=memory_size), work)
     carry = loop.init(work.start)
@@ -70,7 +69,8 @@ def _compile(work: Workload, memory_size: Any) -> tuple[float, Trial]:
         jax.block_until_ready(run(fresh))
         return (perf_counter() - began) / work.steps
 
-    return compiling, trial
+    use = run.memory_analysis()
+    return compiling, use.argument_size_in_bytes + use.temp_size_in_bytes, trial
 
 
 def main() -> None:
@@ -82,15 +82,15 @@ def main() -> None:
         size, leaves, memory_size = CASES[name]
         work, compiling = bowl(size, leaves), []
         for _ in range(3):
-            seconds, tuned = _compile(work, memory_size)
+            seconds, memory, tuned = _compile(work, memory_size)
             with _without(name):
-                plain_seconds, plain = _compile(work, memory_size)
+                plain_seconds, plain_memory, plain = _compile(work, memory_size)
             compiling.append(plain_seconds / seconds)
         step, plain_step = compare(tuned, plain, repeats=5 if size > 10**5 else 101)
         case = f"n = {size:,}, leaves = {leaves}, memory_size = {memory_size}"
-        ratios = plain_step / step, sorted(compiling)[1]
+        ratios = plain_step / step, sorted(compiling)[1], plain_memory / memory
         rows.append([f"`{name}`", case, show(step), *(f"{x:.2f}" for x in ratios)])
-    header = ["Workaround", "Case", "Step", "Step without", "Compiling without"]
+    header = ["Workaround", "Case", "Step", "Step without", "Compiling", "Memory"]
     print(f"jax {jax.__version__}\n\n{markdown_table(header, rows)}")
 
 

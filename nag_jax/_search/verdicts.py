@@ -26,8 +26,13 @@ def test_if_due(
     due = search.line.phase == Phase.PROBE
 
     def turn(index: Array, old: Search) -> Search:
-        new = _test(old, evaluation, trial, outcome.probed)
-        return select(due & (index == 0), new, old)
+        # Both depend on `index`, so that XLA leaves all work on them in the loop.
+        params, gradient = (
+            jnp.where(index == 0, x, 0)
+            for x in (evaluation.params, evaluation.gradient)
+        )
+        seen = evaluation._replace(params=params, gradient=gradient)
+        return select(due, _test(old, seen, trial, outcome.probed), old)
 
     return repeat_in_place(in_any_lane(due), turn, search)
 

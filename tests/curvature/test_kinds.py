@@ -75,7 +75,7 @@ def test_the_default_works_on_ten_million_parameters():
 
 @pytest.mark.skipif(jax.default_backend() != "cpu", reason="measured on a CPU")
 @pytest.mark.parametrize(
-    ("size", "memory_size", "rows"), [(3000, "dense", 1.3 * 3000), (10**6, 10, 20 + 21)]
+    ("size", "memory_size", "rows"), [(3000, "dense", 1.3 * 3000), (10**6, 10, 20 + 17)]
 )
 def test_a_donated_step_needs_little_beyond_its_curvature(size, memory_size, rows):
     # Half of those further vectors serve the test of convergence.
