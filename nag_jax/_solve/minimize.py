@@ -64,8 +64,8 @@ def minimize(
         args: Further arguments of `fun`, such as the data. A number is traced unless
             `fun` needs its value, as for `range` or `reshape`.
         has_aux: Whether `fun` also returns `aux`.
-        max_evals: This call's budget of evaluations. An Optax line search, and the two
-            evaluations that judge a stall of an Optax optimizer, can overshoot it.
+        max_evals: This call's budget of evaluations. An Optax line search can overshoot
+            it.
         gtol: Stop when the Euclidean norm of the gradient is at most this.
         target: Stop when the loss is at most this.
         monitor: A score of `params`, such as a validation loss. It is computed at each
