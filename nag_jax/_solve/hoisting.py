@@ -19,8 +19,8 @@ from nag_jax._solve.jaxprs import (
     remembered,
 )
 
-# XLA gains little from knowing these operands, unlike an exponent or a fill value.
-_ARITHMETIC = frozenset({"add", "sub", "mul", "div"})
+# XLA gains little from knowing these operands, unlike a divisor or an exponent.
+_ARITHMETIC = frozenset({"add", "sub", "mul"})
 _MOST_SCALARS = 100  # Each is an argument of every call, so more stay in the program.
 
 

@@ -53,7 +53,7 @@ def minimize(
 
     Each call traces `fun` and `monitor` as they stand, with products at full precision
     unless you have chosen another. It compiles only if their operations or shapes are
-    new: other values in `args`, closures or globals cost nothing.
+    new: other values in `args`, and other arrays in closures or globals, cost nothing.
 
     Args:
         fun: The loss: a real scalar, or with `has_aux` a pair (value, aux).
