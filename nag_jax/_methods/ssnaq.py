@@ -17,12 +17,11 @@ from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
 from nag_jax._algebra import ratio
-from nag_jax._convergence.state import FEW_PARAMETERS
 from nag_jax._curvature.dense import misalignment
 from nag_jax._curvature.interface import Pair, Secant, SelfScaling
 from nag_jax._curvature.scaling import first_length
 from nag_jax._optax.adapter import MemorySize, transformation
-from nag_jax._search.classify import plausible_noise
+from nag_jax._search.measure import NEARLY_QUADRATIC
 from nag_jax._search.method import (
     Lookahead,
     Method,
@@ -32,11 +31,11 @@ from nag_jax._search.method import (
     Search,
     Trial,
 )
+from nag_jax._search.progress import is_bent, is_promising, note_progress
 from nag_jax._search.state import Phase
 from nag_jax._search.warm_up import warm_up
 
 # Bounds on `Trial.cubic_term`.
-_NEARLY_QUADRATIC = 0.3  # Up to here an extrapolated gradient can be trusted.
 _FAR_FROM_QUADRATIC = 9  # Beyond this a trial says nothing about its origin.
 _CUBIC_CORRECTIONS = (-0.7, 0.5)  # Keep pᵀq positive, and near what was measured.
 
@@ -50,12 +49,8 @@ _BACKTRACK_AFTER_UPDATE = 0.7  # Mild, as the new pair has already shortened the
 
 _OMEGA, _OMEGA_ON_PLATEAU = 20, 100  # The second is mNAQ's, for a small gradient.
 _PLATEAU_SHARPNESS = 16  # A loss that still halves has 1e-5 of a plateau's ω.
-_SLOW = 0.01  # A run with less progress may be crawling.
-_BENT = 1e-3  # A slope that steepens by this share is not just rounded.
 _MATURE = 1000  # Evaluations. Most small fits have converged by then.
-_PROMISING = 0.5  # Of `Search.stake`.
 _LEAST_SHIFT = 0.1  # Of pᵀq. A smaller one is not worth its second product.
-_HELD_STEPS, _TEST_SPACING = 48, 3  # So that tests take a small share of the run.
 
 
 def ssnaq(
@@ -115,12 +110,6 @@ def vanishing_shift(search: Search, trial: Trial) -> Array:
     return jnp.where(needed, omega * iterate.steepness / radius, 0)
 
 
-def _is_promising(search: Search, trial: Trial, outcome: Outcome) -> Array:
-    """Whether the step's line holds a real share of the loss, which no tail does."""
-    gain = trial.start_slope * (trial.start_slope / jnp.abs(trial.curvature)) / 2
-    return outcome.accepted & (gain > _PROMISING * search.stake)
-
-
 @dataclass(frozen=True)
 class Ssnaq(Method):
     name: ClassVar[str] = "ssnaq"
@@ -153,7 +142,7 @@ class Ssnaq(Method):
         The gradient there is extrapolated, so this costs no evaluation.
         """
         quadratic = (trial.curvature > 0) & (
-            jnp.abs(trial.cubic_term) < _NEARLY_QUADRATIC
+            jnp.abs(trial.cubic_term) < NEARLY_QUADRATIC
         )
         t = jnp.clip(ratio(-trial.end_slope, trial.curvature), -momentum, momentum)
         return Lookahead(False, jnp.where(outcome.accepted & quadratic, t, 0))
@@ -183,7 +172,7 @@ class Ssnaq(Method):
 
         xi = vanishing_shift(search, trial)
         shifts = xi * trial.length**2 > _LEAST_SHIFT * curvature
-        xi = jnp.where(usable & shifts & ~_is_promising(search, trial, outcome), xi, 0)
+        xi = jnp.where(usable & shifts & ~is_promising(search, trial, outcome), xi, 0)
         curvature += xi * trial.length**2
         of_gradient = (kept - 1) * trial.step_size
         return Pair(usable, curvature, kept * weight, of_gradient, xi, seldom=True)
@@ -227,9 +216,9 @@ class Ssnaq(Method):
         shrink = jnp.where(secant.pair.usable, _BACKTRACK_AFTER_UPDATE, shrink)
         shrink = jnp.where(first.sets_limit, ratio(first.limit, trial.length), shrink)
 
-        memory, doubts = _note_progress(search, trial, outcome, shift)
+        memory, doubts = note_progress(search, trial, outcome, shift)
         memory |= {"step_size": step_size, "radius": radius}
-        bent = _is_bent(search, trial, outcome).astype(jnp.int32)
+        bent = is_bent(search, trial, outcome).astype(jnp.int32)
         memory["bent"] = search.memory["bent"] | bent
         memory["warming"] = first.goes_on.astype(jnp.int32)
         return Plan(
@@ -240,41 +229,3 @@ class Ssnaq(Method):
             doubts=doubts,
             provisional=first.goes_on,
         )
-
-
-def _note_progress(
-    search: Search, trial: Trial, outcome: Outcome, shift: Array
-) -> tuple[dict[str, Array], Array]:
-    """What ξ depends on, and whether to test that it holds steps back with reason.
-
-    In the wrong units ξ would make the run crawl. The test measures the right ones.
-    """
-    memory, iterate, evals = search.memory, search.iterate, search.info.n_evals
-    reach = jnp.minimum(memory["reach"], iterate.norm)
-    reach = jnp.where(_is_promising(search, trial, outcome), trial.norm, reach)
-
-    gain = jnp.where(outcome.accepted, iterate.loss - search.line.loss - trial.rise, 0)
-    kept = jnp.maximum(1 - 2 / (evals.astype(gain.dtype) + 1), 0)
-    progress = kept * (memory["progress"] + jnp.clip(ratio(gain, search.stake), 0, 1))
-
-    held = memory["held"] + (
-        (shift > jnp.abs(trial.curvature)) | (progress < _SLOW)
-    ).astype(jnp.int32)
-    patience = _HELD_STEPS + 4 * min(trial.precision.size, FEW_PARAMETERS)
-    doubts = outcome.accepted & (held > patience)
-    held = jnp.where(doubts, -_TEST_SPACING * evals, held)
-    held = jnp.where(outcome.new_loss, jnp.minimum(held, 0), held)
-
-    memory = {"reach": reach, "progress": progress, "held": held}
-    return memory, doubts
-
-
-def _is_bent(search: Search, trial: Trial, outcome: Outcome) -> Array:
-    """Whether the step shows that the loss is no convex quadratic, which needs no ξ."""
-    steepens = trial.curvature < _BENT * trial.start_slope
-    surprise = jnp.abs(trial.rise - trial.trapezoid)
-    cubic = jnp.abs(trial.cubic_term) > _NEARLY_QUADRATIC
-    cubic &= (
-        surprise > plausible_noise(search, trial.precision)
-    ) & ~search.line.estimated
-    return outcome.accepted & ~trial.negligible & (steepens | cubic)

@@ -11,6 +11,7 @@ from nag_jax._convergence.state import least_gain
 from nag_jax._records import Evaluation, Precision
 from nag_jax._search.state import Iterate, Search
 
+NEARLY_QUADRATIC = 0.3  # A `Trial.cubic_term` up to which slopes can be extrapolated.
 _ROUNDINGS = 4  # Of the origin, the step, the update and their sum.
 _SLOPE_TOLERANCE = 1e-3  # Covers the rounding of the long sums that give slopes.
 _NEGLIGIBLE = 1 / 8  # Of the rounding's bound, which its errors seldom all reach.
