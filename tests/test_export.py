@@ -8,13 +8,7 @@ import jax.numpy as jnp
 import pytest
 
 import nag_jax
-from tests.problems import (
-    METHODS,
-    QUASI_NEWTON,
-    first_of,
-    rosenbrock,
-    step,
-)
+from tests.problems import METHODS, QUASI_NEWTON, first_of, rosenbrock, step
 
 OPTIMIZERS = QUASI_NEWTON | {"nag": nag_jax.nag}
 NAMES = ["nag", *METHODS]

@@ -60,7 +60,7 @@ class Test(NamedTuple):
     too_long: Number  # Likewise.
     sloped: Flag  # Whether the last probe that was not lost had a real slope.
     mirrored: Flag  # Whether this is the direction's second side.
-    conjugated: Flag  # Whether it is no longer that of a single parameter.
+    conjugated: Flag  # Whether the direction moves more than a single parameter.
 
     @property
     def seeded(self) -> Array:

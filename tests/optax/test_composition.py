@@ -9,14 +9,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import nag_jax
 from nag_jax import Status
-from tests.problems import (
-    METHODS,
-    QUASI_NEWTON,
-    eager_steps,
-    first_of,
-    quadratic,
-    step,
-)
+from tests.problems import METHODS, QUASI_NEWTON, eager_steps, first_of, quadratic, step
 
 loss, minimiser = quadratic(8, condition=20)
 START = np.zeros(8)

@@ -13,14 +13,7 @@ from flax.training.train_state import TrainState
 from numpy.testing import assert_allclose, assert_array_equal
 
 import nag_jax
-from tests.problems import (
-    METHODS,
-    QUASI_NEWTON,
-    first_of,
-    quadratic,
-    rosenbrock,
-    step,
-)
+from tests.problems import METHODS, QUASI_NEWTON, first_of, quadratic, rosenbrock, step
 
 OPTIMIZERS = QUASI_NEWTON | {"nag": lambda: nag_jax.nag(0.1, 0.7)}
 INPUTS = np.random.default_rng(0).normal(size=(32, 3))

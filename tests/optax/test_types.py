@@ -12,13 +12,7 @@ from numpy.testing import assert_allclose
 
 import nag_jax
 from nag_jax import Status
-from tests.problems import (
-    QUASI_NEWTON,
-    first_of,
-    quadratic,
-    run_steps,
-    step,
-)
+from tests.problems import QUASI_NEWTON, first_of, quadratic, run_steps, step
 
 loss, minimiser = quadratic(6, condition=20)
 OPTIMIZERS = QUASI_NEWTON | {"nag": lambda momentum=0.7: nag_jax.nag(0.03, momentum)}

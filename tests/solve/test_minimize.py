@@ -38,7 +38,7 @@ def run(name, shift=0.0, **options):
     return result
 
 
-@pytest.mark.parametrize("name", first_of(OPTIMIZERS, 7))
+@pytest.mark.parametrize("name", OPTIMIZERS)
 def test_the_point_its_aux_and_the_counts_are_true(name):
     result = run(name, max_evals=60)
     assert result.status == Status.MAX_EVALS
