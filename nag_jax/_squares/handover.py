@@ -4,8 +4,6 @@ Gauss-Newton is slow where large residuals bend the loss, where J is singular, a
 JᵀJ has too few digits. Only losses and counts decide, so runs are reproducible.
 """
 
-from typing import Any
-
 import jax.numpy as jnp
 from jax import Array
 
@@ -65,6 +63,13 @@ def yielded_if_due(
     )
 
 
+def leading(memory: dict[str, Array], loss: Array) -> dict[str, Array]:
+    """The memory with which Gauss-Newton starts again, at this loss."""
+    cleared = "streak", "damping", "age", "windows", "failures"
+    fresh = {name: jnp.zeros_like(memory[name]) for name in cleared}
+    return memory | fresh | {"leads": jnp.int32(1), "mark": loss}
+
+
 def resumed_if_due(
     before: Search, search: Search, evaluation: Evaluation, few: bool
 ) -> Search:
@@ -78,11 +83,10 @@ def resumed_if_due(
         fallen &= ~_has_grown(search)
     due = search.info.adopted & (line.phase != Phase.PROBE) & (new | fallen)
     due &= search.info.status < FIRST_STOP
-    fresh: dict[str, Any] = dict.fromkeys(
-        ("streak", "damping", "age", "windows", "failures"), 0
-    )
-    fresh |= {"leads": 1, "mark": loss, "handover": jnp.where(new, 0, loss)}
-    fresh["returns"] = jnp.where(new, 0, memory["returns"] + 1)
-    memory = memory | {k: jnp.where(due, x, memory[k]) for k, x in fresh.items()}
+    fresh = leading(memory, loss) | {
+        "handover": jnp.where(new, 0, loss),
+        "returns": jnp.where(new, 0, memory["returns"] + 1),
+    }
+    memory = select(due, fresh, memory)
     phase = jnp.where(due, Phase.REFRESH, line.phase)
     return search._replace(line=line._replace(phase=phase), memory=memory)

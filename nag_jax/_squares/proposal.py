@@ -11,12 +11,13 @@ from nag_jax._convergence.state import FEW_PARAMETERS
 from nag_jax._records import Precision
 from nag_jax._search.box import Box
 from nag_jax._search.state import Phase, Search
-from nag_jax._squares import handover, scales, tiles
+from nag_jax._squares import handover, roots, scales, tiles
 from nag_jax._squares.jacobian import Blocks, value_and_gradient
 from nag_jax._squares.model import linearise
 from nag_jax._squares.settling import Settled, settle
 from nag_jax._squares.subspace import Shape, Subspace
 from nag_jax._squares.terms import Term
+from nag_jax._trees import select
 
 # From coordinates in the subspace to the point there, and each term's residuals.
 Probe = Callable[[Array], tuple[Array, list[Array]]]
@@ -68,7 +69,8 @@ def propose(
 
     # Padding each row of J would take a slow pass.
     blocks = [Blocks.of(term, y[:size]) for term in terms]
-    shape = Shape.of(size, sum(term.n_rows for term in blocks))
+    n_rows = sum(term.n_rows for term in blocks)
+    shape = Shape.of(size, n_rows)
     count = scales.n_tiles(search, shape)
     space = Subspace.drawn(shape, count, info.n_evals, (~held).astype(y.dtype), size)
     model = linearise(blocks, y[:size], space)
@@ -110,18 +112,11 @@ def propose(
         "columns": metric.columns,
     }
     point, moves = jnp.where(end.proved, end.point, step.point), gained | end.proved
-    direction = point - iterate.params
-    if box is not None:  # Going far past a bound reaches it whatever the rounding.
-        direction *= jnp.where(box.touches(point), 2, 1)
-    phase = jnp.where(moves, Phase.TRIAL, search.line.phase)
-    line = search.line._replace(
-        direction=direction, step_size=jnp.ones_like(damping), phase=phase
-    )
     info = info._replace(
         n_evals=info.n_evals + step.evals, n_restarts=info.n_restarts + ~moves
     )
-    search = search._replace(line=line, info=info, memory=memory)
-    return handover.yielded_if_due(
+    search = _aimed(search._replace(info=info, memory=memory), point, moves, box)
+    search = handover.yielded_if_due(
         search,
         gained,
         damping < metric.rounding,
@@ -129,3 +124,33 @@ def propose(
         end.tried & ~gained,
         size <= FEW_PARAMETERS,
     )
+    if size == n_rows <= FEW_PARAMETERS:
+        return _at_any_root(search, problem._replace(budget=budget - step.evals))
+    return search
+
+
+def _aimed(search: Search, point: Array, moves: Array, box: Box | None) -> Search:
+    direction = point - search.iterate.params
+    if box is not None:  # Going far past a bound reaches it whatever the rounding.
+        direction *= jnp.where(box.touches(point), 2, 1)
+    line = search.line._replace(
+        direction=direction,
+        step_size=jnp.ones_like(search.line.step_size),
+        phase=jnp.where(moves, Phase.TRIAL, search.line.phase),
+    )
+    return search._replace(line=line)
+
+
+def _at_any_root(search: Search, problem: Problem) -> Search:
+    """Before ssnaq takes over a square system that is not solved, try Newton."""
+    iterate, memory = search.iterate, search.memory
+    unsolved = 2 * iterate.loss > problem.precision.params * memory["extent"] ** 2
+    budget = jnp.where(unsolved & (memory["leads"] == 0), problem.budget, 0)
+    root = roots.newton(
+        problem.terms, problem.inside, iterate.params, iterate.loss, budget
+    )
+    info = search.info._replace(n_evals=search.info.n_evals + root.evals)
+    search = search._replace(info=info)
+    memory = handover.leading(memory, root.loss) | {"proposed": root.loss}
+    found = _aimed(search._replace(memory=memory), root.point, root.found, problem.box)
+    return select(root.found, found, search)
