@@ -20,7 +20,8 @@ from nag_jax._host import host_memory
 
 WORKAROUNDS = {
     *("one_kernel", "computed_once", "striped_sums", "written_out"),
-    *("default_precision", "padding", "gather", "stack", "divided_once", "groups"),
+    *("default_precision", "padding", "gather", "stack", "divided_once"),
+    *("groups", "due_lanes"),  # In `_lanes`.
 }
 FIRST_UNTESTED_JAX = (0, 13)
 
@@ -35,7 +36,6 @@ _LARGEST_UNPADDED = 64  # Padding would add a large share to the work.
 _LENGTH_MULTIPLE = 16  # Two threads, each with whole vector registers.
 _MANY_LEAVES, _SMALL_LEAF = 64, 1024  # Where compiling costs more than gathering.
 _LIGHT_WORK = 2**24  # Numbers. An H100 reads them in about 20 µs.
-_GROUP = 1024  # Lanes: enough to share the cost of launching each kernel.
 _LOWEST = {"b": False, "i": -(2**31), "f": -np.inf}
 
 
@@ -53,7 +53,7 @@ def device_count() -> int:
     return jax.device_count("cpu") if "cpu" in allowed else 0
 
 
-def _uses_on_one_cpu(workaround: str) -> bool:
+def uses_on_one_cpu(workaround: str) -> bool:
     return uses(workaround) and device_count() == 1
 
 
@@ -97,7 +97,7 @@ def _plain_sums(terms: Sequence[Array]) -> list[Array]:
 
 def _is_striped(size: int) -> bool:
     fits = size > _LONGEST_SERIAL_SUM and size % _STRIPES == 0
-    return fits and _uses_on_one_cpu("striped_sums")
+    return fits and uses_on_one_cpu("striped_sums")
 
 
 def _striped_sums(terms: Sequence[Array]) -> list[Array]:
@@ -223,36 +223,6 @@ def _larger_of_each_and_itself(scalars: dict[int, Array]) -> dict[int, Array]:
     return lax.reduce(doubled, lowest, partial(jax.tree.map, lax.max), [0])
 
 
-def in_groups[T](run: Callable[..., T]) -> Callable[..., T]:
-    """Under a wide vmap, run about a thousand lanes at a time.
-
-    They stay in cache, and wait only for the slowest of their own group. `run` may
-    close over nothing that is traced.
-    """
-    if not (_uses_on_one_cpu("groups") and on_cpu()):
-        return run
-    grouped = jax.custom_batching.custom_vmap(run)
-
-    @grouped.def_vmap
-    def in_turn(size: int, batched: list[Any], *args: Any) -> tuple[T, Any]:
-        axes = jax.tree.map(lambda flag: 0 if flag else None, tuple(batched))
-        count = -(-size // _GROUP)
-
-        def group(lanes: Array) -> T:
-            own = jax.tree.map(lambda b, x: x[lanes] if b else x, tuple(batched), args)
-            return jax.vmap(run, axes)(*own)
-
-        if count == 1:
-            result = jax.vmap(run, axes)(*args)
-        else:
-            lanes = np.minimum(np.arange(count * -(-size // count)), size - 1)
-            result = lax.map(group, lanes.reshape(count, -1))
-            result = jax.tree.map(lambda x: lax.collapse(x, 0, 2)[:size], result)
-        return result, jax.tree.map(lambda _: True, result)
-
-    return grouped
-
-
 def as_one_kernel[T](step: Callable[..., T]) -> Callable[..., T]:
     """Compile `step(state, *inputs)`, which gives a new state, to one kernel.
 
@@ -264,7 +234,7 @@ def as_one_kernel[T](step: Callable[..., T]) -> Callable[..., T]:
     products, long reductions or collectives. So it is only set on a single device and
     outside vmap. `step` may close over nothing that is traced.
     """
-    if not (_uses_on_one_cpu("one_kernel") and uses("written_out")):
+    if not (uses_on_one_cpu("one_kernel") and uses("written_out")):
         return step
     step = jax.jit(step)  # Both platforms then share one trace.
 

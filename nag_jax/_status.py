@@ -22,6 +22,7 @@ class Status(enum.IntEnum):
     OUT_OF_PATIENCE = 10
     STOPPED = 11
     INTERRUPTED = 12
+    PLATEAU = 13
 
     @property
     def message(self) -> str:
@@ -66,6 +67,11 @@ _MESSAGES = {
     Status.LINE_SEARCH_FAILED: (
         "The line search found no decrease down to a step size of 1e-4. Use "
         "restart=True, or ssnaq."
+    ),
+    Status.PLATEAU: (
+        "The loss no longer depends on a parameter that it did depend on at the start, "
+        "as when a peak has moved off the data or a rate has grown huge. Start "
+        "elsewhere, or give that parameter bounds."
     ),
     Status.TARGET_REACHED: "The loss reached the target.",
     Status.MAX_EVALS: f"Used all of max_evals without converging. {_RESUME}",

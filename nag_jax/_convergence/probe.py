@@ -22,6 +22,8 @@ _PAST_MINIMUM = 1.25  # So that the slope there tells a minimum from a tail.
 _VANISHED = 1e-4  # Of the slope at the origin.
 _LOUDEST = 1e-3  # Of the loss. A larger jump is an edge, not noise.
 _COARSE = 1e-8  # Of the loss's drop. A far origin makes rounding so large.
+_BEND = 0.25  # Of its energy: the most that a probe may have along earlier directions.
+_LONG = 0.01  # Of a parameter's size.
 _MOST_TRIES = 24  # Enough to cross the range of float64.
 _LARGEST_SHARE = 0.5  # Of a parameter's size, for a probe that shows no slope.
 
@@ -131,6 +133,20 @@ def gain(
     return jnp.where(probe.finite & kept & agreed, amount, 0)
 
 
+def is_silent(
+    probe: Probe, reading: Reading, test: Test, model: Model, precision: Precision
+) -> Array:
+    """Whether this direction's parameter has no effect here, if it has further off."""
+    effect, moves = jnp.abs(probe.energy) + jnp.abs(probe.slope), probe.step != 0
+    long = jnp.any(moves & (jnp.abs(probe.step) > _LONG * jnp.abs(model.origin)))
+    silent = long & (_ABOVE_NOISE * effect < test.resolved)
+    silent |= jnp.any(moves) & (effect <= precision.params * test.rounding)
+    # One that is merely near zero has an effect in the end, which others may share.
+    shared = reading.conjugated & ~reading.lost & (2 * reading.energy < probe.energy)
+    shared &= probe.energy > 0
+    return (test.silent | (silent & ~test.conjugated)) & ~shared
+
+
 def read(
     probe: Probe,
     gained: Array,
@@ -182,7 +198,10 @@ def read(
     too_long = (factor < 1 / _TOO_LONG) & ((descent > 0) | seeded)
     turned = (gained > 0) & (energy >= descent / 2)
     bracketed = (energy >= jnp.maximum(_BRACKET * descent, floor)) & ~too_long
-    cancelled = ~seeded & (shared > jnp.abs(energy)) & (conjugates | (shared > least))
+    # Coarse floats need long probes, which can take a bent valley's wall for its floor.
+    coarse = test.rounding > _COARSE * run.drop
+    bent = shared > jnp.where(test.conjugated & coarse, _BEND, 1) * jnp.abs(energy)
+    cancelled = ~seeded & bent & (conjugates | (shared > least))
     curved = ~lost & ~cancelled & (bracketed | turned)
 
     # Go for the minimum of a real slope, and down a curve until the loss shows it.
@@ -211,7 +230,7 @@ def read(
     done |= ~lost & ~cancelled & (room < _SPARE)
     given_up = ~done & (test.tries + 1 >= _MOST_TRIES)
     # A bent valley of minima also ends so. Only coarse floats could hide its slope.
-    unsure = given_up & (test.rounding > _COARSE * run.drop)
+    unsure = given_up & coarse
     sloped = jnp.where(lost, test.sloped, sloped)
     flags = conjugates, curved, falling, sloped, lost, done | given_up, unsure
     reading = Reading(energy, *flags, factor)

@@ -5,7 +5,7 @@ from jax import Array
 
 from nag_jax._algebra import finite_or_zero
 from nag_jax._backend import computed_once
-from nag_jax._convergence import directions, scales, verdict
+from nag_jax._convergence import directions, probe, scales, verdict
 from nag_jax._convergence.probe import Probe, Reading
 from nag_jax._convergence.state import (
     FEW_PARAMETERS,
@@ -46,6 +46,9 @@ def turn(
         flat=test.flat | settled,
         rough=test.rough | (settled & (reading.sloped | reading.unsure)),
     )
+    if few:
+        silent = probe.is_silent(seen, reading, test, model, precision)
+        test = test._replace(silent=silent, n_idle=test.n_idle + (settled & silent))
 
     ends, mirror, curved, settled = computed_once((ends, mirror, curved, settled))
     if few:
@@ -128,6 +131,7 @@ def _following(
         sloped=no,
         mirrored=no,
         conjugated=no,
+        silent=no,
     )
 
 

@@ -11,6 +11,7 @@ from nag_jax._records import Counter, Flag, Number
 
 # Up to this many parameters the test measures the whole Hessian.
 FEW_PARAMETERS = 64
+_ROUNDINGS = 64  # Of the largest slope: a generous bound on the error of the others.
 
 
 class Stage(enum.IntEnum):
@@ -32,6 +33,7 @@ class Verdict(enum.IntEnum):
     ELSEWHERE = 3  # There is more to gain, or the loss is not smooth here.
     BLIND = 4  # The loss is flat, or underflows.
     DIVERGED = 5  # The loss only falls further as the parameters grow.
+    PLATEAU = 6  # Nothing is lower, but only as a parameter has lost its effect.
 
 
 class Test(NamedTuple):
@@ -53,6 +55,7 @@ class Test(NamedTuple):
     falling: Flag  # Whether any curves down.
     flat: Flag  # Whether any has no curvature that can be measured.
     rough: Flag  # Whether any had to be given up, or has a slope but no minimum.
+    n_idle: Counter  # With few parameters: how many the loss does not depend on.
     # The search for the right length along the present direction.
     tries: Counter
     misses: Counter  # Points in a row that were not the one asked for.
@@ -61,6 +64,7 @@ class Test(NamedTuple):
     sloped: Flag  # Whether the last probe that was not lost had a real slope.
     mirrored: Flag  # Whether this is the direction's second side.
     conjugated: Flag  # Whether the direction moves more than a single parameter.
+    silent: Flag  # Whether that parameter was moved with no effect.
 
     @property
     def seeded(self) -> Array:
@@ -92,6 +96,7 @@ class Run(NamedTuple):
     params: Array  # The best point so far.
     loss: Array
     first_loss: Array
+    first_live: Array  # `count_live` at the start, or zero where bounds may idle some.
     typical: Array  # The size of a parameter, as far as it is known.
     routine: Array  # Whether the optimizer is still making progress.
     grew: Array  # Whether the parameters are larger than at the start.
@@ -110,6 +115,15 @@ class Run(NamedTuple):
 def stake(first_loss: Array, loss: Array) -> Array:
     """The loss's drop so far, or all that is left if it falls towards zero."""
     return jnp.minimum(jnp.abs(loss), jnp.maximum(first_loss - loss, 0))
+
+
+def count_live(slopes: Array, size: int) -> Array:
+    """Of few parameters, how many have a slope that is surely not just rounding."""
+    if size > FEW_PARAMETERS:
+        return jnp.int32(0)
+    sizes = jnp.abs(slopes)
+    rounding = _ROUNDINGS * jnp.finfo(sizes.dtype).eps * jnp.max(sizes)
+    return jnp.sum(sizes > rounding, dtype=jnp.int32)
 
 
 def has_plunged(first_loss: Array, loss: Array) -> Array:

@@ -77,12 +77,17 @@ def decide(test: Test, run: Run, precision: Precision) -> Array:
     noisy = jnp.minimum(_NOISY_DROP * run.drop, _NOISY_LOSS * size) + noise
     nothing = _ROUNDED_GAIN * test.rounding
     nothing += jnp.where(test.stepped, 0, eps**1.5 * (run.drop + size))
+    # An exact fit cannot be bettered, whatever parameters it has no need of.
+    plateau = (precision.size - test.n_idle < run.first_live) & (size > eps * run.drop)
+    lowest = jnp.where(
+        plateau & (run.drop > test.resolved), Verdict.PLATEAU, Verdict.MINIMUM
+    )
     in_order = [
         (test.on_tail | has_plunged(run.first_loss, run.loss), Verdict.DIVERGED),
         (is_closer(test) & (test.gained == 0), Verdict.CLOSER),
         (blind & (test.gained == 0), Verdict.BLIND),
         (test.rough | (test.falling & ~test.curved), Verdict.ELSEWHERE),
-        ((test.gained == 0) & (left <= nothing), Verdict.MINIMUM),
-        (run.lenient & (test.gained + left <= nothing + noisy), Verdict.MINIMUM),
+        ((test.gained == 0) & (left <= nothing), lowest),
+        (run.lenient & (test.gained + left <= nothing + noisy), lowest),
     ]
     return first_match(in_order, Verdict.ELSEWHERE)

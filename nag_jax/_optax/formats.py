@@ -95,6 +95,11 @@ def read(leaves: Leaves, n_params: int) -> Saved:
     fields["memory"] = {name: leaves.popleft() for name in description["memory"]}
     if not has_header:
         _complete_format_1(fields)
+    # A state that lacks these does not look out for a plateau.
+    none = np.zeros_like(fields["line"]["phase"])
+    fields["safeguards"].setdefault("first_live", none)
+    for name in ("n_idle", "silent"):
+        fields["test"].setdefault(name, none)
     return Saved(description["method"], description["storage"], fields)
 
 

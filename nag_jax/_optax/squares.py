@@ -4,9 +4,10 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
 from nag_jax._algebra import norms
+from nag_jax._backend import repeat_in_place
 from nag_jax._bounds import Bounds
 from nag_jax._convergence.state import FEW_PARAMETERS
 from nag_jax._optax import stepping
@@ -37,6 +38,7 @@ class Evaluated(NamedTuple):
     value: Array
     grad: Tree
     budget: Array
+    active: Array  # False in a lane that has stopped, while others go on.
 
 
 class _Call(NamedTuple):
@@ -108,16 +110,18 @@ def _step(
         as_box(call.bounds, call.params, x),
     )
     if call.evaluated is None:
-        (loss, gradient), budget = value_and_gradient(terms, x), _UNLIMITED
+        loss, gradient = value_and_gradient(terms, x)
+        budget, active = _UNLIMITED, True
     else:
-        loss, grad, budget = call.evaluated
+        loss, grad, budget, active = call.evaluated
         gradient = layout.flatten(grad, x)
     precision, yes = layout.precision(x, loss), jnp.array(True)
     seen = Evaluation(x, loss.astype(x.dtype), gradient, call.loss_changed, yes)
     mu, seen = stepping.refusing_derivatives(
         (jnp.asarray(call.momentum, x.dtype), seen)
     )
-    problem = Problem(terms, box, precision, mu, budget)
+    leads = packed.method[method.name]["leads"] != 0
+    problem = Problem(terms, box, precision, mu, jnp.where(active & leads, budget, 0))
 
     def gauss_newton(_: Array, old: tuple[PackedSearch, Array]) -> Any:
         search = iteration.advance(method.equations, problem, unpack(old[0]), seen)
@@ -132,9 +136,8 @@ def _step(
         return pack(search, method.name), requested(search, box)
 
     # Loops of one turn or none, as a branch would copy H.
-    leads = packed.method[method.name]["leads"]
-    result = lax.fori_loop(0, leads, gauss_newton, (packed, x))
-    packed, point = lax.fori_loop(0, 1 - leads, quasi_newton, result)
+    result = repeat_in_place(active & leads, gauss_newton, (packed, x))
+    packed, point = repeat_in_place(active & ~leads, quasi_newton, result)
     if call.updates is None:
         return packed, point
     search = _stopped_if_altered(

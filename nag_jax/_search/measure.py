@@ -7,7 +7,7 @@ from jax import Array
 
 from nag_jax._algebra import norm_from, ratio, squares_in_range
 from nag_jax._backend import sums
-from nag_jax._convergence.state import least_gain
+from nag_jax._convergence.state import count_live, least_gain
 from nag_jax._records import Evaluation, Precision
 from nag_jax._search.state import Iterate, Search
 
@@ -34,6 +34,7 @@ class Trial(NamedTuple):
     steepness: Array
     norm: Array
     rounding: Array
+    n_live: Array
     precision: Precision
 
     @property
@@ -95,5 +96,6 @@ def measure(
         steepness=steepness,
         norm=norm,
         rounding=rounding,
+        n_live=count_live(gradient * units, precision.size),
         precision=precision,
     )

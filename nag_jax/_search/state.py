@@ -72,6 +72,7 @@ class Safeguards(NamedTuple):
     mismatch: Flag  # Whether the gradient is known not to be the loss's.
     first_loss: Number
     first_norm: Number
+    first_live: Counter  # How many parameters had a slope at the start.
     trusted_norm: Number  # Up to here the loss is taken to have a regular minimum.
     best_loss: Number
     best_steepness: Number

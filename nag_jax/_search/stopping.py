@@ -50,6 +50,7 @@ def observe(
     guards = guards._replace(
         first_loss=jnp.where(first, evaluation.loss, guards.first_loss),
         first_norm=jnp.where(first, trial.norm, guards.first_norm),
+        first_live=jnp.where(first, trial.n_live, guards.first_live),
     )
     guards, progress = _note_records(search, guards, evaluation, trial, outcome)
 

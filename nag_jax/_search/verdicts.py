@@ -47,7 +47,9 @@ def _test(
 ) -> Search:
     iterate, line, guards, info = search[:4]
     grew, cornered, reached = iterate.norm > guards.first_norm, False, evaluation
+    first_live = guards.first_live
     if box is not None:
+        first_live = jnp.where(jnp.any(box.touches(iterate.params)), 0, first_live)
         grew &= box.is_open_beyond(iterate.params)
         cornered = ~begun & jnp.all(box.holds(iterate.params, evaluation.gradient))
         reached = evaluation._replace(params=box.allowed(search, evaluation.params))
@@ -56,6 +58,7 @@ def _test(
         params=iterate.params,
         loss=iterate.loss,
         first_loss=guards.first_loss,
+        first_live=first_live,
         typical=jnp.maximum(iterate.norm / trial.precision.size**0.5, 1)
         * iterate.units,
         routine=~guards.stalled,
@@ -91,6 +94,7 @@ def _test(
     endings = [
         (test.verdict == Verdict.MINIMUM, Status.CONVERGED),
         (test.verdict == Verdict.DIVERGED, Status.UNBOUNDED),
+        (test.verdict == Verdict.PLATEAU, Status.PLATEAU),
         (test.verdict == Verdict.BLIND, Status.STALLED),
         (failures > _MOST_FAILURES, Status.STALLED),
     ]

@@ -15,7 +15,7 @@ from nag_jax._convergence import stages
 from nag_jax._convergence.state import Model, Run, Test, Verdict, empty_basis
 from nag_jax._optax.layout import Layout, automatically
 from nag_jax._records import Evaluation, blank
-from nag_jax._solve.signals import Point, gradient_norm
+from nag_jax._solve.signals import Point, Stall, gradient_norm
 from nag_jax._solve.task import Task, evaluate
 from nag_jax._status import Status
 from nag_jax._trees import Tree, first_match, in_any_lane, select
@@ -60,7 +60,7 @@ def judge(
     optimizer: optax.GradientTransformationExtraArgs,
     state: optax.OptState,
     start: Point,
-    first_loss: Array,
+    stall: Stall,
     budget: Array,
 ) -> tuple[Array, Point, Array]:
     """The status at `start.params`, the point to go on from, and the evaluations."""
@@ -79,6 +79,7 @@ def judge(
     )
     free = layout.flatten(free, like) != 0
     at_rest = ~jnp.any(free)
+    first_live = jnp.where(jnp.sum(free) < layout.size, 0, stall.first_live)
     free |= at_rest
 
     def turn(loop: _Loop) -> _Loop:
@@ -92,8 +93,18 @@ def judge(
         # To the test, a parameter that is not free is one that the loss ignores.
         received = jnp.where(free, layout.flatten(params, like), wanted)
         seen = Evaluation(received, value.astype(like.dtype), gradient, no, ~no)
-        first = first_loss.astype(like.dtype)
-        run = Run(here, loss, first, jnp.ones_like(here), no, loss < first, ~no, no)
+        first = stall.first_loss.astype(like.dtype)
+        run = Run(
+            here,
+            loss,
+            first,
+            first_live,
+            jnp.ones_like(here),
+            no,
+            loss < first,
+            ~no,
+            no,
+        )
         test, model, better = stages.take(test, model, seen, begins, run, precision)
         point = Point(
             params, value.astype(dtype), gradient_norm(grad, dtype), aux, start.score
@@ -124,6 +135,7 @@ def judge(
     in_order = [
         (unfinished(loop._replace(evals=budget - 1)), Status.MAX_EVALS),
         (test.verdict == Verdict.DIVERGED, Status.UNBOUNDED),
+        (test.verdict == Verdict.PLATEAU, Status.PLATEAU),
         (converged, Status.CONVERGED),
         (escaped, Status.RUNNING),
     ]

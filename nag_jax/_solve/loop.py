@@ -71,7 +71,7 @@ def start(task: Task, state: RunState) -> Carry:
     best, none = state.best, jnp.int32(0)
     unknown, changed = jnp.full_like(best.value, jnp.inf), jnp.array(False)
     log = history.start(reading(task, none, best), best.value.dtype)
-    stall = signals.Stall(unknown, unknown, unknown, unknown, none, none, none)
+    stall = signals.Stall(unknown, unknown, unknown, unknown, none, none, none, none)
     running = jnp.int32(Status.RUNNING)
     return strongly_typed(Carry(state, running, none, none, none, log, changed, stall))
 
@@ -102,6 +102,9 @@ def run(
         stalled = (carry.status == Status.STALLED) & (
             carry.stall.idle + carry.stall.evals > 0
         )
+        # At a minimum, a quasi-Newton method may divide zero by zero.
+        fell = carry.state.best.value < carry.stall.first_loss
+        stalled |= (carry.status == Status.NON_FINITE) & fell & (not task.monitored)
         return repeat_in_place(
             in_any_lane(stalled),
             lambda turn, c: _judge(task, opened, limits, c, stalled & (turn == 0)),
@@ -121,10 +124,12 @@ def _judge(
     """Say whether a stall is a minimum, and leave it if it is a saddle."""
     state, stall = carry.state, carry.stall
     budget = jnp.where(stalled, limits.max_evals - carry.n_evals, 0)
-    start = state.best._replace(params=state.params)
-    status, point, evals = judge(
-        task, optimizer, state.opt_state, start, stall.first_loss, budget
-    )
+    broke = carry.status == Status.NON_FINITE
+    start = state.best._replace(params=select(broke, state.best.params, state.params))
+    status, point, evals = judge(task, optimizer, state.opt_state, start, stall, budget)
+    failed = broke & (status != Status.CONVERGED)
+    status = jnp.where(failed, carry.status, status)
+    point = point._replace(params=select(failed, state.params, point.params))
     escapes = stall.escapes + (status == Status.RUNNING)
     n_evals = carry.n_evals + evals
     moves_on = (status == Status.STALLED) & ~stall.is_frozen
@@ -169,7 +174,7 @@ def _step(
     if find(QuasiNewtonState, old):
         keywords = {"loss_changed": carry.loss_changed}
     if task.squares and signals.takes_residuals(old):
-        evaluated = Evaluated(value, grad, limits.max_evals - carry.n_evals)
+        evaluated = Evaluated(value, grad, limits.max_evals - carry.n_evals, active)
         keywords |= task.residual_keywords() | {"evaluated": evaluated}
     if task.bounds is not None:
         signals.check_honours_bounds(old)

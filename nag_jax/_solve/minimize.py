@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import optax
 from jax.tree_util import Partial
 
-from nag_jax import _backend
+from nag_jax._lanes import in_groups
 from nag_jax._methods.ssnaq import ssnaq
 from nag_jax._optax import adapter
 from nag_jax._optax.layout import Layout, vector_sharding
@@ -178,7 +178,7 @@ def solve(
 def _run_in_groups(
     task: Task, optimizer: Packed, limits: Limits, carry: loop.Carry, until: Any
 ) -> loop.Carry:
-    return _backend.in_groups(loop.run)(task, optimizer, limits, carry, until)
+    return in_groups(loop.run)(task, optimizer, limits, carry, until)
 
 
 def _blank(shapes: Tree, params: Tree) -> Tree:

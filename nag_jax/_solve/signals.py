@@ -10,6 +10,8 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from nag_jax._algebra import norm_from, squares_in_range
+from nag_jax._convergence.state import count_live
+from nag_jax._optax.layout import Layout
 from nag_jax._optax.states import QuasiNewtonState, unpack
 from nag_jax._status import Status
 from nag_jax._trees import Tree, find, first_match, working_dtype
@@ -46,6 +48,7 @@ class Stall(NamedTuple):
     lowest_grad_norm: Array
     lowest_loss: Array
     first_loss: Array
+    first_live: Array
     evals: Array  # With no change.
     idle: Array  # Evaluations with no record.
     escapes: Array  # From saddles.
@@ -106,11 +109,14 @@ def from_losses(
     flatter = grad_norm < stall.lowest_grad_norm
     same = (jnp.abs(value - stall.last_loss) <= rounding) & ~flatter
     record = flatter | (value < stall.lowest_loss - rounding)
+    first, layout = stall.first_loss == jnp.inf, Layout.of(grad)
+    n_live = count_live(layout.ravel(grad), layout.size)
     stall = stall._replace(
         last_loss=value,
         lowest_grad_norm=jnp.minimum(grad_norm, stall.lowest_grad_norm),
         lowest_loss=jnp.minimum(value, stall.lowest_loss),
-        first_loss=jnp.where(stall.first_loss == jnp.inf, value, stall.first_loss),
+        first_loss=jnp.where(first, value, stall.first_loss),
+        first_live=jnp.where(first, n_live, stall.first_live),
         evals=jnp.where(same, stall.evals + evals, 0),
         idle=jnp.where(record, 0, stall.idle + evals),
     )

@@ -53,7 +53,8 @@ def advance(
     search = _receive(search, evaluation, problem.precision, problem.box)
     due = (search.info.status < FIRST_STOP) & (problem.budget >= _LEAST_EVALS)
     due &= search.iterate.loss < largest(before.dtype)
-    problem = problem._replace(budget=problem.budget - 2)
+    # Under vmap, other lanes take the turn too, and must not prolong its loops.
+    problem = problem._replace(budget=jnp.where(due, problem.budget - 2, 0))
 
     def turn(_: Array, search: Search) -> Search:
         return propose(nagn, problem, search, search.iterate.params - before)
@@ -118,6 +119,7 @@ def _receive(
         safeguards=guards._replace(
             first_loss=jnp.where(first & adopted, loss, guards.first_loss),
             first_norm=jnp.where(first & adopted, trial.norm, guards.first_norm),
+            first_live=jnp.where(first & adopted, trial.n_live, guards.first_live),
             best_loss=iterate.loss,
             best_steepness=iterate.steepness,
         ),

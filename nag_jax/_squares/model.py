@@ -44,6 +44,10 @@ def _kept(terms: list[Blocks], x: Array, space: Subspace) -> Linear:
                 lax.dynamic_update_index_in_dim(total[1], values, j, 0),
             )
 
+        if term.n_blocks == 1:
+            return term.reduce(
+                x, lambda _, j, rows, r: (space.project(rows), r[None]), None
+            )
         axes = term.n_blocks, term.samples * term.rows
         blank = jnp.zeros((most, *axes, width), x.dtype), jnp.zeros(axes, x.dtype)
         columns, values = term.reduce(x, store, blank)

@@ -90,7 +90,7 @@ def propose(
     no = jnp.array(False)
     end = Settled(no, no, y, model.loss, jnp.int32(0))
     if size <= FEW_PARAMETERS:
-        end = settle(model, space, y, gradient, precision, budget - 1)
+        end = settle(model, space, n_rows, y, gradient, precision, budget - 1)
     current = Step(iterate.params, iterate.loss, no, no, 1 + end.evals)
     left = jnp.where(end.proved, 0, budget)
     step, damping, factor, tries = nagn.damped_step(
@@ -121,7 +121,7 @@ def propose(
         gained,
         damping < metric.rounding,
         step.exact,
-        end.tried & ~gained,
+        end.near & ~gained,
         size <= FEW_PARAMETERS,
     )
     if size == n_rows <= FEW_PARAMETERS:

@@ -7,6 +7,7 @@ Lengths are those of the change in the residuals.
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -14,20 +15,23 @@ from jax import Array, lax
 
 from nag_jax._algebra import norms
 from nag_jax._convergence.directions import seeded
+from nag_jax._lanes import in_due_lanes
 from nag_jax._records import Precision
 from nag_jax._squares import tiles
 from nag_jax._squares.model import Linear
 from nag_jax._squares.subspace import Subspace
 
-_NEAR = 1e-3  # Of the residuals' length: from here a new Jacobian gains nothing.
+_IN_REACH = 2  # Standard errors of the fit: from here a new Jacobian seldom pays.
+_NEAR = 1e-3  # Of the residuals' length: from here it gains nothing.
 _ROUNDINGS = 0.5  # Of the parameters: the nearest floats are about so far away.
 _HOME = 8  # Times that distance. Two ends of the steps differ by both their errors.
 _REACH = 1e4  # In roundings: far above them, and far below any nonlinearity.
 _SLOWEST = 0.7  # A slower contraction is better left to ssnaq.
+_SLOWEST_IF_FAR = 0.15  # Or to a new Jacobian.
 
 
 class Settled(NamedTuple):
-    tried: Array
+    near: Array  # Whether the steps were tried where no new Jacobian could help.
     proved: Array
     point: Array
     loss: Array
@@ -49,6 +53,7 @@ class _Loop(NamedTuple):
 def settle(
     model: Linear,
     space: Subspace,
+    n_rows: int,
     start: Array,
     gradient: Callable[[Array], tuple[Array, Array, Array]],
     precision: Precision,
@@ -64,7 +69,10 @@ def settle(
     first, rounding = norms(whitened[0], jnp.sqrt(diagonal[0]) * spacing)
     floor = _ROUNDINGS * rounding + eps**0.75 * length
     reach = floor * min(precision.params**-0.4, _REACH)
-    tried = first <= _NEAR * length + reach
+    near = first <= _NEAR * length + reach
+    # A step of one standard error in each direction has this share of that length.
+    share = min(space.size / n_rows, 1 / 16) ** 0.5
+    tried = near | (first <= _IN_REACH * share * length)
     tried &= reach > _HOME**2 * floor  # Or the way back would show nothing.
     push = seeded(jnp.int32(0), diagonal[0], space.size)[None] * (1 - held)
     push *= reach / jnp.maximum(norms(push[0])[0], 1 / 2)
@@ -80,7 +88,8 @@ def settle(
         arrived = ~loop.returning & (size <= floor)
         proved = loop.returning & (distance <= _HOME * floor)
         x, evals = move(x, step), loop.evals + 1
-        done = proved | ~(arrived | (size < _SLOWEST * loop.last)) | (evals >= budget)
+        slowest = jnp.where(size > _NEAR * length + reach, _SLOWEST_IF_FAR, _SLOWEST)
+        done = proved | ~(arrived | (size < slowest * loop.last)) | (evals >= budget)
         return _Loop(
             x=jnp.where(arrived, move(x, push), x),
             home=jnp.where(arrived, x, loop.home),
@@ -105,5 +114,6 @@ def settle(
         no,
         jnp.int32(0),
     )
-    loop = lax.while_loop(lambda loop: ~loop.done, turn, loop)
-    return Settled(tried, loop.proved, loop.home, loop.loss, loop.evals)
+    steps = partial(lax.while_loop, lambda loop: ~loop.done, turn)
+    loop = in_due_lanes(~idle, steps, loop)
+    return Settled(tried & near, loop.proved, loop.home, loop.loss, loop.evals)

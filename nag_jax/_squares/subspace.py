@@ -64,6 +64,8 @@ class Subspace(NamedTuple):
     def project(self, rows: Array) -> Array:
         """A Jacobian in the subspace's coordinates, on the axes (tile, row, column)."""
         most, width = self.shape
+        if self._groups == 1:
+            return (rows[:, :width] * self.weights[None])[None]
         blank = jnp.zeros((most, 1, len(rows), width), rows.dtype)
         return self.project_into(blank, jnp.int32(0), rows)[:, 0]
 
@@ -71,8 +73,7 @@ class Subspace(NamedTuple):
         """The same, written over the tiles in use of `blocks[:, j]`."""
         width, groups, zero = self.shape.width, self._groups, jnp.zeros_like(j)
         if groups == 1:
-            part = (rows[:, :width] * self.weights[None])[None]
-            return lax.dynamic_update_index_in_dim(blocks, part, j, 1)
+            return lax.dynamic_update_index_in_dim(blocks, self.project(rows), j, 1)
         # The last tile ends with the parameters, and ignores those that it shares.
         whole = (groups - 1) * width
         shared = jnp.zeros(groups * width - self.size, rows.dtype)

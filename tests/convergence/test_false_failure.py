@@ -149,3 +149,15 @@ def test_a_gtol_beyond_the_precision_is_no_failure(tx):
         gtol=1e-30,
     )
     assert result.status == Status.CONVERGED and "working precision" in result.message
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("threshold, converges", [(1e-20, True), (1e-2, False)])
+def test_an_optimizer_that_breaks_is_judged_by_its_best_point(threshold, converges):
+    def update(grad, state, params):
+        return jnp.where(jnp.abs(grad) < threshold, jnp.nan, -grad / 4), state
+
+    breaking = optax.GradientTransformation(lambda params: (), update)
+    result = minimize(lambda x: (x - 1) ** 2, 0.0, breaking)
+    assert result.status == (Status.CONVERGED if converges else Status.NON_FINITE)
+    assert result.params == pytest.approx(1, abs=threshold)

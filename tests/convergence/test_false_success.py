@@ -9,6 +9,8 @@ import optax
 import pytest
 
 import nag_jax
+from examples.benchmarks.statuses import judge, problem
+from examples.benchmarks.statuses.solvers import solve
 from nag_jax import Status, minimize
 from tests.problems import first_of, rosenbrock
 
@@ -156,3 +158,31 @@ def test_each_lane_has_its_own_verdict():
 
     statuses = jax.vmap(solve)(jnp.array([1.0, 0, 0]), jnp.array([0.0, 0, 1]))
     assert list(statuses) == [Status.CONVERGED, Status.STALLED, Status.UNBOUNDED]
+
+
+@pytest.mark.parametrize("name", first_of(["ssnaq", "lbfgs", "mnaq"]))
+def test_a_parameter_that_has_lost_its_effect_is_a_plateau(name):
+    def loss(x):
+        # Nothing holds the rate, so the best decay is one that is over at once.
+        return (x[0] - 1) ** 2 + 3 + jnp.exp(-jnp.exp(x[1]))
+
+    result = minimize(loss, jnp.array([0.0, 0.5]), OPTIMIZERS[name])
+    assert result.status == Status.PLATEAU and not result.converged
+    np.testing.assert_allclose(result.value, 3, rtol=1e-14)
+
+
+def test_parameters_that_never_had_their_own_effect_are_no_plateau():
+    def loss(x):
+        return (x[0] * x[1] - 2) ** 2 + (x[2] + x[3]) ** 2 + 3 + 0 * x[4]
+
+    assert minimize(loss, jnp.array([0.5, 1, 1, 1, 1])).status == Status.CONVERGED
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed, index", [(0, 1971), (2, 1107)])
+def test_the_wall_of_a_bent_valley_is_not_taken_for_a_minimum(seed, index):
+    drawn = problem(seed, index)
+    answer = solve("ssnaq", drawn)
+    verdict = judge(drawn, answer.point)
+    # At the wall, the excess is 25 to 100 times what rounding explains.
+    assert verdict.excess < 4 * verdict.allowed_excess or not answer.success

@@ -8,7 +8,15 @@ from jax.sharding import AxisType, Mesh, NamedSharding
 from numpy.testing import assert_allclose, assert_array_equal
 
 from examples.benchmarks import problems
-from nag_jax import Status, _backend, least_squares, plot_history, sweep, uncertainty
+from nag_jax import (
+    Status,
+    _backend,
+    _lanes,
+    least_squares,
+    plot_history,
+    sweep,
+    uncertainty,
+)
 from tests.problems import first_of
 
 T = np.linspace(0, 4, 40)
@@ -85,7 +93,7 @@ def test_vmapped_fits_are_each_their_own():
 
 @pytest.mark.slow
 def test_lanes_in_several_groups_keep_their_order(monkeypatch):
-    monkeypatch.setattr(_backend, "_GROUP", 3)
+    monkeypatch.setattr(_lanes, "_GROUP", 3)
     centres = np.arange(7.0)
     fits = jax.vmap(lambda c: least_squares(lambda x: x - c, -1.0))(centres)
     assert_allclose(fits.params, centres, atol=1e-12)
@@ -239,3 +247,28 @@ def test_uncertainty_names_what_the_data_leave_open():
     assert_allclose(
         errors.standard_errors["c"], np.polyfit(T, Y, 1, cov=True)[1][1, 1] ** 0.5
     )
+
+
+@pytest.mark.slow
+def test_lanes_that_settle_in_batches_are_each_their_own(monkeypatch):
+    monkeypatch.setattr(_lanes, "_BATCH", 2)
+    targets = np.array([1.1, 900, 3, np.nan, 40, 2, 0.01])
+
+    def fit(y):
+        result = least_squares(lambda x: jnp.exp(x) - y * np.array([0.9, 1.1]), 0.0)
+        return result.params, result.n_evals, result.converged
+
+    params, evals, converged = jax.vmap(fit)(targets)
+    assert_array_equal(converged, np.isfinite(targets))
+    assert_allclose(params[converged], np.log(targets[converged]), atol=1e-11)
+    assert_array_equal(evals, jax.lax.map(fit, targets)[1])
+
+
+def test_a_square_system_passes_a_minimum_that_is_no_root():
+    def freudenstein_roth(x):
+        first = x[0] - 13 + ((5 - x[1]) * x[1] - 2) * x[1]
+        return first, x[0] - 29 + ((x[1] + 1) * x[1] - 14) * x[1]
+
+    result = least_squares(freudenstein_roth, np.array([0.5, -2]))
+    assert result.converged
+    assert_allclose(result.params, [5, 4], rtol=1e-12)
