@@ -114,6 +114,20 @@ def shows_noise(probe: Probe, run: Run) -> Array:
     )
 
 
+def is_coarse(test: Test, run: Run) -> Array:
+    """Whether the parameters have few digits left, as when their origin is far away."""
+    return test.rounding > _COARSE * run.drop
+
+
+def slope_error(spans: Array, test: Test, run: Run, precision: Precision) -> Array:
+    """Rounding in the gradient gives a slope even to a direction that is flat.
+
+    `spans` is the probe's squared length, in units of `Test.lengths`.
+    """
+    error = jnp.minimum(precision.params**2 * jnp.abs(run.loss), test.rounding)
+    return NOISE_MARGIN * jnp.sqrt(error) * jnp.sqrt(test.resolved) * jnp.sqrt(spans)
+
+
 def gain(
     probe: Probe, loss: Array, test: Test, run: Run, precision: Precision
 ) -> Array:
@@ -125,7 +139,13 @@ def gain(
     noise = NOISE_MARGIN * (test.noise + test.rounding) + test.resolved / _BRACKET
     seen = ~run.mismatch & (by_loss > noise)
     hidden = run.mismatch | (jnp.abs(by_loss) <= noise)
-    hidden &= by_slopes > test.resolved / _BRACKET + precision.params * run.drop
+    least = test.resolved / _BRACKET + precision.params * run.drop
+    error = slope_error(
+        *sums(ratio(probe.step, test.lengths) ** 2), test, run, precision
+    )
+    hidden &= by_slopes > least + jnp.where(
+        test.conjugated & ~is_coarse(test, run), error, 0
+    )
     # Far out on a tail, the slopes promise much more than the loss gives.
     kept = run.mismatch | (by_slopes <= _BRACKET * jnp.maximum(by_loss, noise))
     amount = jnp.where(seen, by_loss, jnp.where(hidden, by_slopes, 0))
@@ -176,9 +196,7 @@ def read(
     )
     descent, energy = jnp.abs(slope), probe.energy - jnp.where(conjugates, shared, 0)
 
-    # Rounding in the gradient gives a slope even to a direction that is flat.
-    error = jnp.minimum(precision.params**2 * jnp.abs(run.loss), test.rounding)
-    error = NOISE_MARGIN * jnp.sqrt(error) * jnp.sqrt(least) * jnp.sqrt(spans)
+    error = slope_error(spans, test, run, precision)
     floor = jnp.where(single | seeded, least, jnp.maximum(least / _SPARE**2, error))
     sloped = descent > least / _BRACKET + jnp.where(single, 0, error)
 
@@ -199,7 +217,7 @@ def read(
     turned = (gained > 0) & (energy >= descent / 2)
     bracketed = (energy >= jnp.maximum(_BRACKET * descent, floor)) & ~too_long
     # Coarse floats need long probes, which can take a bent valley's wall for its floor.
-    coarse = test.rounding > _COARSE * run.drop
+    coarse = is_coarse(test, run)
     bent = shared > jnp.where(test.conjugated & coarse, _BEND, 1) * jnp.abs(energy)
     cancelled = ~seeded & bent & (conjugates | (shared > least))
     curved = ~lost & ~cancelled & (bracketed | turned)

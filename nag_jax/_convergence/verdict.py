@@ -23,6 +23,7 @@ _ROUNDED_GAIN = 1 / 4  # Of `Test.rounding`: the nearest floats may lie so much 
 _LEAST_STEP = 1 / 16  # Of `Test.rounding`. A step that gains less is not worth another.
 _CONFIRMED = 0.1  # Of its first slope, at the end of a step that found a minimum.
 _KEPT = 1 / 8  # Of the gain that the slopes promise. A tail gives less.
+_TERM_ROUNDINGS = 8  # Of the loss's drop, which stands in for the size of its terms.
 _CONTRACTION = 4  # The least by which Newton's steps must cut the gain that is left.
 # A gradient that is noisy or biased leaves a gain that no step can take. It is believed
 # to be noise up to these shares of the loss's drop, and of the loss.
@@ -74,6 +75,10 @@ def decide(test: Test, run: Run, precision: Precision) -> Array:
     blind = (faint & (~unmoved | test.flat)) | (unmoved & ~test.curved & ~run.grew)
 
     noise = probe.own_noise(test, run, precision)
+    if precision.size > FEW_PARAMETERS:
+        # Conjugate gradients take rounding in the slopes for a gain, where it is flat.
+        terms = jnp.minimum(test.noise, _TERM_ROUNDINGS * eps * run.drop)
+        noise = jnp.maximum(noise, terms)
     noisy = jnp.minimum(_NOISY_DROP * run.drop, _NOISY_LOSS * size) + noise
     nothing = _ROUNDED_GAIN * test.rounding
     nothing += jnp.where(test.stepped, 0, eps**1.5 * (run.drop + size))

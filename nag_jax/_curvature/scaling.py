@@ -10,7 +10,7 @@ _FIRST_STEP = 0.01
 # The variance of log|w| is about 1.2 in a random initialisation.
 _SPREAD_BY_CHANCE = 2
 # So few parameters are usually physical ones, whose sizes hint at their units.
-_FEW_PARAMETERS = 32
+MOST_PHYSICAL = 32
 
 
 def first_length(norm: Array) -> Array:
@@ -28,7 +28,7 @@ def units(params: Array, size: int) -> Array:
     Physical parameters can differ by orders of magnitude, whereas the sizes of random
     weights mean nothing. So sizes count only as far as their spread exceeds chance.
     """
-    if size > _FEW_PARAMETERS:
+    if size > MOST_PHYSICAL:
         return jnp.ones_like(params)
     return beyond_chance(jnp.abs(params))
 

@@ -150,7 +150,8 @@ class Ssnaq(Method):
 
     def rescale(self, search: Search, trial: Trial, outcome: Outcome) -> Rescale:
         first = warm_up(search.memory["warming"] != 0, search, trial, outcome)
-        return Rescale(first.found_curvature, _FIRST_INFLATION * first.limit)
+        length = _FIRST_INFLATION * first.limit
+        return Rescale(first.found_curvature, length, first.limit)
 
     def look_ahead(self, momentum: Array, trial: Trial, outcome: Outcome) -> Lookahead:
         """Go to the minimum along the last step, by at most ±μ of that step.

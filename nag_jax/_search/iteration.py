@@ -27,6 +27,7 @@ from nag_jax._search.state import (
     Search,
     largest,
 )
+from nag_jax._search.units import by_slopes_if_far
 from nag_jax._status import Status
 from nag_jax._trees import select
 
@@ -143,6 +144,9 @@ def advance(
     noise = jnp.where(outcome.new_loss, 0, search.test.noise)
     test = search.test._replace(noise=noise)
     search = Search(iterate, line, guards, info, test, search.basis, None, plan.memory)
+    if rescale.measured is not None and precision.size <= scaling.MOST_PHYSICAL:
+        first_step = jnp.where(rescale.wanted, rescale.measured, jnp.inf)
+        search = by_slopes_if_far(search, secant.at_origin, first_step)
     search = verdicts.test_if_due(search, probe, trial, outcome, box)
     return search._replace(curvature=curvature)
 

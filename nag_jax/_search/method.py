@@ -23,6 +23,7 @@ class Rescale(NamedTuple):
 
     wanted: Array | bool = False
     length: Array | float = 0.0
+    measured: Array | None = None  # The way to the minimum along the first line.
 
 
 class Plan(NamedTuple):

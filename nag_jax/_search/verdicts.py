@@ -3,7 +3,6 @@
 import jax.numpy as jnp
 from jax import Array
 
-from nag_jax._algebra import norms
 from nag_jax._backend import repeat_in_place
 from nag_jax._convergence import probe, stages
 from nag_jax._convergence.state import FEW_PARAMETERS, Model, Run, Verdict
@@ -11,7 +10,8 @@ from nag_jax._records import Evaluation
 from nag_jax._search.box import Box
 from nag_jax._search.classify import Outcome, loss_noise
 from nag_jax._search.measure import Trial
-from nag_jax._search.state import Phase, Search, largest
+from nag_jax._search.state import Phase, Search
+from nag_jax._search.units import in_units
 from nag_jax._status import Status
 from nag_jax._trees import first_match, in_any_lane, select
 
@@ -133,22 +133,7 @@ def _test(
     # At a saddle from which the run has only now begun, curvature says little.
     escaped = test.falling & ((2 * gain > run.drop) | ~test.curved)
     escaped |= ~(test.curved | test.flat)
-    search = _in_units(search, units, failed & productive & ~escaped)
+    search = in_units(search, units, failed & productive & ~escaped)
     trusted = (_TRUSTED_GROWTH if few else 2) * search.iterate.norm
     trusted = jnp.where(elsewhere & regular, trusted, guards.trusted_norm)
     return search._replace(safeguards=search.safeguards._replace(trusted_norm=trusted))
-
-
-def _in_units(search: Search, units: Array, wanted: Array) -> Search:
-    iterate, guards = search.iterate, search.safeguards
-    units = jnp.where(wanted & (units > 0) & jnp.isfinite(units), units, iterate.units)
-    (norm,) = norms(iterate.params / units)
-    return search._replace(
-        iterate=iterate._replace(units=units, norm=norm),
-        safeguards=guards._replace(
-            first_norm=jnp.where(wanted, norm, guards.first_norm),
-            best_steepness=jnp.where(
-                wanted, largest(norm.dtype), guards.best_steepness
-            ),
-        ),
-    )

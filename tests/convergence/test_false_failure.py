@@ -161,3 +161,17 @@ def test_an_optimizer_that_breaks_is_judged_by_its_best_point(threshold, converg
     result = minimize(lambda x: (x - 1) ** 2, 0.0, breaking)
     assert result.status == (Status.CONVERGED if converges else Status.NON_FINITE)
     assert result.params == pytest.approx(1, abs=threshold)
+
+
+def test_a_redundant_likelihood_converges_in_float32():
+    rng = np.random.default_rng(0)
+
+    def loss(logits, counts):
+        return -jnp.sum(counts * jax.nn.log_softmax(logits))
+
+    for _ in range(10):
+        counts, start = rng.uniform(0.5, 1, (2, 7)).astype("float32")
+        result = minimize(loss, start, args=(counts,))
+        assert result.status == Status.CONVERGED
+        shares = jax.nn.softmax(result.params)
+        np.testing.assert_allclose(shares, counts / counts.sum(), rtol=1e-4)

@@ -186,3 +186,11 @@ def test_the_wall_of_a_bent_valley_is_not_taken_for_a_minimum(seed, index):
     verdict = judge(drawn, answer.point)
     # At the wall, the excess is 25 to 100 times what rounding explains.
     assert verdict.excess < 4 * verdict.allowed_excess or not answer.success
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed, index", [(0, 376), (2, 1816), (4, 952)])
+def test_far_origins_of_unlike_sizes_do_not_turn_a_peak_into_a_spike(seed, index):
+    drawn = problem(seed, index)
+    answer = solve("ssnaq", drawn)
+    assert answer.success and judge(drawn, answer.point).right
