@@ -190,11 +190,9 @@ def seldom[T](due: Array, turn: Callable[[Array, T], T], operand: T, reads: int)
 
     An accelerator must wait for the host to skip work, so it does light work anyway.
     """
-    skipping = partial(repeat_in_place, due, turn)
-    if reads > _LIGHT_WORK:
-        return skipping(operand)
-    always = partial(turn, jnp.int32(0))
-    return lax.platform_dependent(operand, cpu=skipping, default=always)
+    if reads <= _LIGHT_WORK:
+        due = lax.platform_dependent(due, cpu=lambda x: x, default=jnp.ones_like)
+    return repeat_in_place(due, turn, operand)
 
 
 def computed_once[T](tree: T) -> T:

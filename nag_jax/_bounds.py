@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from nag_jax._algebra import clipped
-from nag_jax._trees import Tree, is_number, is_traced
+from nag_jax._trees import Tree, children, is_number, is_traced
 
 _FORM = (
     "Each side is None, a number, or a tree like params that may stop early at either."
@@ -89,13 +89,7 @@ def _per_leaf(side: Any, node: Any, name: str) -> list[Any]:
     count = len(jax.tree.leaves(node))
     if side is None or is_number(side) or jax.tree_util.all_leaves([node]) or not count:
         return [side] * count
-    ours, theirs = (
-        {
-            jax.tree_util.keystr(path): child
-            for path, child in jax.tree.leaves_with_path(x, lambda y, x=x: y is not x)
-        }
-        for x in (node, side)
-    )
+    ours, theirs = children(node), children(side)
     if ours.keys() != theirs.keys():
         raise ValueError(
             f"bounds do not match {name}, which holds {', '.join(ours)}; they have "

@@ -88,6 +88,12 @@ def find(kinds: Any, tree: Tree) -> list[Any]:
     return [node for node in nodes if isinstance(node, kinds)]
 
 
+def children(node: Tree, simple: bool = False) -> dict[str, Tree]:
+    """The subtrees one level down, by their `keystr`. A leaf has none."""
+    found = jax.tree.leaves_with_path(node, lambda x: x is not node)
+    return {jax.tree_util.keystr(path, simple=simple): x for path, x in found if path}
+
+
 def working_dtype(tree: Tree) -> np.dtype:
     """The widest real dtype among the leaves, and at least float32."""
     wide = any(jnp.finfo(jnp.result_type(x)).bits > 32 for x in jax.tree.leaves(tree))

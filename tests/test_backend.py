@@ -126,3 +126,21 @@ def test_sums_are_accurate_at_every_length(size, dtype):
         [math.fsum(term) for term in terms],
         rtol=32 * np.finfo(dtype).eps,
     )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("memory_size", first_of(["dense", "compressed"]))
+def test_an_accelerator_that_skips_no_light_work_ends_alike(memory_size, monkeypatch):
+    def solve():
+        jax.clear_caches()
+        tx, start = nag_jax.ssnaq(memory_size=memory_size), jnp.linspace(-1, 2, 6)
+        params, state = run_steps(tx, lambda x: loss(x - 1), start, 150)
+        return params, nag_jax.diagnostics(state).status
+
+    skipping = solve()
+    monkeypatch.setattr(
+        jax.lax, "platform_dependent", lambda *args, cpu, default: default(*args)
+    )
+    for params, status in (skipping, solve()):
+        assert status == nag_jax.Status.CONVERGED
+        np.testing.assert_allclose(params, 1, atol=1e-12)

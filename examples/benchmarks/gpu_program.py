@@ -38,7 +38,13 @@ gpu_device_info {
   block_dim_limit_x: 2147483647  block_dim_limit_y: 65535  block_dim_limit_z: 65535
 }
 """
-CASES = ((22, "dense"), (20_000, "dense"), (20_000, "compressed"), (10**6, 10))
+CASES = (
+    (22, "dense"),
+    (3_000, "dense"),
+    (20_000, "dense"),
+    (20_000, "compressed"),
+    (10**6, 10),
+)
 _MANY_ROWS = 10
 _INSTRUCTION = re.compile(r"^\s+(?:ROOT )?%\S+ = (.*?) ([a-z-]+)\((.*)$", re.MULTILINE)
 

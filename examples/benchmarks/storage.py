@@ -11,12 +11,11 @@ from collections.abc import Sequence
 from functools import partial
 
 import jax
-import numpy as np
 
 import nag_jax
 from examples.benchmarks import measure, problems, runners
 from examples.benchmarks.tables import markdown_table
-from examples.benchmarks.time_to_error import WARM_UP_EVALS, timed_curve
+from examples.benchmarks.time_to_error import WARM_UP_EVALS, timed_curve, with_overtime
 
 _BYTES = 2**29  # No storage that needs more takes part.
 _PROBLEMS = (
@@ -29,18 +28,20 @@ def _row(name: str, starts: int, scale: float) -> list[str]:
     problem = problems.build(name)
     like, budget = problem.init(0), scale * problem.budget
 
-    def curves(memory_size: int | str, seconds: float) -> list[measure.Curve]:
+    def runner(memory_size: int | str) -> runners.Runner:
         optimizer = nag_jax.ssnaq(memory_size=memory_size)
         solve = partial(nag_jax.minimize, problem.loss, optimizer=optimizer)
         run = runners.driver_runner(solve)
         run(like, evals=WARM_UP_EVALS)
-        return [timed_curve(run, problem, seed, seconds) for seed in range(starts)]
+        return run
+
+    def curves(run: runners.Runner) -> list[measure.Curve]:
+        return [timed_curve(run, problem, seed, budget) for seed in range(starts)]
 
     rows = {10: 20, 64: 128, 256: 512, "dense": like.size}
-    fixed = {x: curves(x, budget) for x in rows if rows[x] * like.nbytes <= _BYTES}
-    ours = curves("auto", budget)
-    if np.isinf(measure.cost_to(ours, measure.targets([*fixed.values()], budget)[-1])):
-        ours = curves("auto", measure.OVERTIME * budget)
+    fixed = {x: curves(runner(x)) for x in rows if rows[x] * like.nbytes <= _BYTES}
+    auto = runner("auto")
+    ours = with_overtime(curves(auto), auto, problem, [*fixed.values()], budget)
     speed_ups = measure.speed_ups(ours, [*fixed.values()], budget)
     best = min(fixed, key=lambda x: measure.error_at(fixed[x], budget))
     errors = (measure.error_at(x, budget) for x in (fixed[best], ours))

@@ -87,6 +87,20 @@ def timed_curve(run: Runner, problem: Problem, seed: int, seconds: float) -> Cur
     return Curve(times.tolist(), evals, np.fmin(errors, np.inf).tolist())  # No NaN.
 
 
+def with_overtime(
+    curves: list[Curve],
+    run: Runner,
+    problem: Problem,
+    peers: list[list[Curve]],
+    budget: float,
+) -> list[Curve]:
+    """Our `curves`, or longer ones if they miss the peers' last target."""
+    if np.isfinite(measure.cost_to(curves, measure.targets(peers, budget)[-1])):
+        return curves
+    longer = measure.OVERTIME * budget
+    return [timed_curve(run, problem, seed, longer) for seed in range(len(curves))]
+
+
 def _run_problem(
     name: str, chosen: Sequence[str], saved: Record | None, options: argparse.Namespace
 ) -> Record:
@@ -113,14 +127,11 @@ def _run_problem(
     result = Record(like.size, problem.held_out, budget, kept | curves)
 
     peers = list(result.peers().values())
-    if peers:
-        hardest, longer = measure.targets(peers, budget)[-1], measure.OVERTIME * budget
-        for method, run in runners.items():
-            if method not in PEERS and np.isinf(
-                measure.cost_to(curves[method], hardest)
-            ):
-                again = [timed_curve(run, problem, seed, longer) for seed in seeds]
-                result.curves[method] = again
+    for method, run in runners.items():
+        if peers and method not in PEERS:
+            result.curves[method] = with_overtime(
+                curves[method], run, problem, peers, budget
+            )
     return result
 
 

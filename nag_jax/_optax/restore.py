@@ -14,7 +14,7 @@ from nag_jax._optax.formats import Leaves
 from nag_jax._optax.inspection import unwrapped
 from nag_jax._optax.layout import Layout
 from nag_jax._optax.states import NagState, QuasiNewtonState
-from nag_jax._trees import Tree, is_array, is_traced
+from nag_jax._trees import Tree, children, is_array, is_traced
 
 _OURS = (NagState, QuasiNewtonState)
 _REMEDY = "It was made by another optimizer, or for other parameters."
@@ -59,12 +59,7 @@ def is_flat(saved: Any) -> bool:
 
 def _children(node: Any) -> dict[str, Any]:
     """The subtrees that hold any leaves, by the names that Orbax gives them."""
-    found = jax.tree.leaves_with_path(node, lambda x: x is not node)
-    return {
-        jax.tree_util.keystr(path, simple=True): child
-        for path, child in found
-        if path and jax.tree.leaves(child)
-    }
+    return {k: x for k, x in children(node, True).items() if jax.tree.leaves(x)}
 
 
 def _ordered(saved: Any, like: Any, where: str) -> list[Any]:
@@ -99,17 +94,17 @@ def _ordered(saved: Any, like: Any, where: str) -> list[Any]:
 
 def _own_leaves(node: Any, parameters: Tree, where: str, parent: str = "") -> list[Any]:
     order = formats.PACE_ORDER if parent == "pace" else formats.FIELD_ORDER
-    children, leaves = _children(node), []
+    parts, leaves = _children(node), []
 
     def place(name: str) -> tuple[int, str]:
         return order.index(name) if name in order else len(order), name
 
-    for name in sorted(children, key=place):
+    for name in sorted(parts, key=place):
         if name in ("grad", "velocity"):
-            leaves += _ordered(children[name], parameters, f"{where}.{name}")
+            leaves += _ordered(parts[name], parameters, f"{where}.{name}")
         else:
-            leaves += _own_leaves(children[name], parameters, where, name)
-    return leaves if children else [node]
+            leaves += _own_leaves(parts[name], parameters, where, name)
+    return leaves if parts else [node]
 
 
 def _parameters(state: Any) -> Tree:

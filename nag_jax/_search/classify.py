@@ -95,7 +95,7 @@ def classify(
     # At the iterate, only the rounding of `params + updates` explains a change.
     announced = evaluation.loss_changed | (iterate.loss == largest(gain.dtype))
     # Weights that have grown cancel each other, and round the loss more coarsely.
-    growth = jnp.maximum(iterate.norm / jnp.maximum(guards.first_norm, 1), 1)
+    growth = jnp.maximum(search.growth, 1)
     tolerance = _MARGIN * (jnp.abs(trial.start_slope) + jnp.abs(trial.end_slope))
     tolerance += jnp.where(trial.length > 0, growth, 1) * plausible_noise(
         search, trial.precision

@@ -111,6 +111,11 @@ class Search(NamedTuple):
     def stake(self) -> Array:
         return stake(self.safeguards.first_loss, self.iterate.loss)
 
+    @property
+    def growth(self) -> Array:
+        """Of the parameters' norm, since the start."""
+        return self.iterate.norm / jnp.maximum(self.safeguards.first_norm, 1)
+
 
 RECORDS = {
     "iterate": Iterate,

@@ -3,7 +3,7 @@
 import jax.numpy as jnp
 from jax import Array
 
-from nag_jax._backend import repeat_in_place
+from nag_jax._backend import seldom
 from nag_jax._convergence import probe, stages
 from nag_jax._convergence.state import FEW_PARAMETERS, Model, Run, Verdict
 from nag_jax._records import Evaluation
@@ -17,6 +17,7 @@ from nag_jax._trees import first_match, in_any_lane, select
 
 _TRUSTED_GROWTH = 10  # Of the norm, free of damping, where the test found no tail.
 _MISSED_SHARE = 0.1  # A run that missed so much of `Run.stake` has the wrong units.
+_VECTORS = 16  # About so many are read or written by a turn of the test.
 _MOST_FAILURES = 3  # Fresh starts that gain nothing, before the run has stalled.
 
 
@@ -39,7 +40,7 @@ def test_if_due(
         seen = evaluation._replace(params=params, gradient=gradient)
         return select(due, _test(old, seen, trial, outcome.probed, box), old)
 
-    return repeat_in_place(in_any_lane(due), turn, search)
+    return seldom(in_any_lane(due), turn, search, _VECTORS * evaluation.params.size)
 
 
 def _test(

@@ -18,6 +18,7 @@ from nag_jax._backend import dot
 from nag_jax._convergence.directions import seeded
 from nag_jax._optax.bounded import as_box
 from nag_jax._optax.layout import Layout
+from nag_jax._search.box import Box
 from nag_jax._solve.compiled import own_settings
 from nag_jax._solve.loop import Carry
 from nag_jax._solve.signals import Point
@@ -82,20 +83,20 @@ def _solution_jvp(primals: Any, tangents: Any) -> Any:
     def gradient(task: Task, x: Array) -> Array:
         return with_jacobian(lambda x, _: outputs(task, x)[0][None], x, None)[0][0]
 
-    def sides(task: Task) -> tuple[Array, Array]:
+    def sides(task: Task) -> Box:
         open_side = jnp.full_like(x, jnp.inf)
-        return as_box(task.bounds, params, x) or (-open_side, open_side)
+        return as_box(task.bounds, params, x) or Box(-open_side, open_side)
 
-    (lower, upper), (lower_dot, upper_dot) = jax.jvp(sides, (task,), (task_dot,))
-    g, touches = gradient(task, x), (x <= lower) | (x >= upper)
+    box, (lower_dot, upper_dot) = jax.jvp(sides, (task,), (task_dot,))
+    g, (lower, upper) = gradient(task, x), box
     below, above = (x <= lower) & (g >= 0), (x >= upper) & (g < 0)
     hessian = _Hessian.of(lambda x: gradient(task, x), x, ~(below | above))
     stationary, determined = _validity(
         hessian,
-        lambda x: gradient(task, jnp.clip(x, lower, upper)),
+        lambda x: gradient(task, box.clip(x)),
         x,
         g,
-        touches & (lower < upper),
+        box.touches(x) & (lower < upper),
         found,
     )
 

@@ -11,6 +11,8 @@ from jax.typing import DTypeLike
 
 from nag_jax._algebra import norm_from, squares_in_range
 from nag_jax._convergence.state import count_live
+from nag_jax._methods.nagn import Nagn
+from nag_jax._methods.ssnaq import Ssnaq
 from nag_jax._optax.layout import Layout
 from nag_jax._optax.states import QuasiNewtonState, unpack
 from nag_jax._status import Status
@@ -62,11 +64,13 @@ def reports_for_itself(opt_state: optax.OptState) -> bool:
     return len(find(QuasiNewtonState, opt_state)) == 1
 
 
+def _method_names(opt_state: optax.OptState) -> list[str]:
+    return [name for x in find(QuasiNewtonState, opt_state) for name in x.search.method]
+
+
 def check_honours_bounds(opt_state: optax.OptState) -> None:
-    names = [
-        name for x in find(QuasiNewtonState, opt_state) for name in x.search.method
-    ]
-    if names not in (["ssnaq"], ["nagn"]):
+    names = _method_names(opt_state)
+    if names not in ([Ssnaq.name], [Nagn.name]):
         raise ValueError(
             f"{' with '.join(names) or 'This optimizer'} cannot honour bounds; use "
             "ssnaq or nagn, as the drivers do by default."
@@ -74,7 +78,7 @@ def check_honours_bounds(opt_state: optax.OptState) -> None:
 
 
 def takes_residuals(opt_state: optax.OptState) -> bool:
-    return any("nagn" in x.search.method for x in find(QuasiNewtonState, opt_state))
+    return Nagn.name in _method_names(opt_state)
 
 
 def from_method(

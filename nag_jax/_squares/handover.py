@@ -25,11 +25,6 @@ _MOST_FAILURES = 8  # Iterations in a row. λ has by then grown by 1e12.
 _RETURN = 4
 
 
-def _has_grown(search: Search) -> Array:
-    first = jnp.maximum(search.safeguards.first_norm, 1)
-    return search.iterate.norm > _MOST_GROWTH * first
-
-
 def yielded_if_due(
     search: Search, gained: Array, rounded: Array, exact: Array, stuck: Array, few: bool
 ) -> Search:
@@ -41,7 +36,7 @@ def yielded_if_due(
     ends = age >= _WINDOW * growth ** memory["windows"].astype(loss.dtype)
     slow = ends & (loss > (1 - fall) * memory["mark"])
     if not few:
-        slow |= _has_grown(search) & ~exact
+        slow |= (search.growth > _MOST_GROWTH) & ~exact
     due = (memory["settled"] == 0) & (stuck | slow | (failures >= _MOST_FAILURES))
     memory = memory | {
         "age": jnp.where(ends, 0, age),
@@ -80,7 +75,7 @@ def resumed_if_due(
     cuts = 2 ** memory["returns"].astype(loss.dtype)
     fallen = loss < memory["handover"] * _RETURN**-cuts
     if not few:
-        fallen &= ~_has_grown(search)
+        fallen &= search.growth <= _MOST_GROWTH
     due = search.info.adopted & (line.phase != Phase.PROBE) & (new | fallen)
     due &= search.info.status < FIRST_STOP
     fresh = leading(memory, loss) | {

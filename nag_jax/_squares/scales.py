@@ -61,9 +61,8 @@ def _has_far_to_go(search: Search) -> Array:
 
     Over a long way that adds up to far more than the start's own randomness.
     """
-    iterate, guards = search.iterate, search.safeguards
-    grown = iterate.norm > _EARLY_GROWTH * jnp.maximum(guards.first_norm, 1)
-    return grown & (iterate.loss > _EARLY_LOSS * guards.first_loss)
+    early = search.iterate.loss > _EARLY_LOSS * search.safeguards.first_loss
+    return early & (search.growth > _EARLY_GROWTH)
 
 
 def n_tiles(search: Search, shape: Shape) -> Array:

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import jax.numpy as jnp
 import numpy as np
+import orbax.checkpoint as ocp
 
 from nag_jax import mnaq, nag, ssnaq
 from tests.problems import QUASI_NEWTON, quadratic
@@ -35,6 +36,13 @@ def load(name):
     with np.load(FOLDER / f"{name}.npz") as file:
         saved = dict(file)
     return saved, saved.pop("answer", None)
+
+
+def through_orbax(tree, folder):
+    with ocp.StandardCheckpointer() as saver:
+        saver.save(folder / "run", tree)
+        saver.wait_until_finished()
+        return saver.restore(folder / "run")
 
 
 def nested(by_path):

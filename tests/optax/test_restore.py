@@ -1,14 +1,12 @@
 """States saved by a release open, whole, and resume."""
 
 import json
-from functools import partial
 
 import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-import orbax.checkpoint as ocp
 import pytest
 from flax import nnx
 from jax.sharding import AxisType, Mesh, NamedSharding
@@ -18,13 +16,11 @@ from nag_jax import (
     _backend,
     diagnostics,
     eval_params,
-    minimize,
     mnaq,
     nag,
     naq,
     restore,
     ssnaq,
-    sweep,
 )
 from nag_jax._curvature import dense, kinds
 from nag_jax._curvature.compressed import Compressed
@@ -32,7 +28,15 @@ from nag_jax._curvature.inverse import Inverse
 from nag_jax._curvature.root import Root
 from nag_jax._optax import states
 from nag_jax._search.state import Phase
-from tests.optax.saved import FACTORIES, FOLDER, inverse_hessian, load, nested, problem
+from tests.optax.saved import (
+    FACTORIES,
+    FOLDER,
+    inverse_hessian,
+    load,
+    nested,
+    problem,
+    through_orbax,
+)
 from tests.problems import eager_steps, first_of, held_inverse_hessian, run_steps
 from tests.test_docs import ROOT, blocks
 
@@ -46,13 +50,6 @@ def retuned(monkeypatch):
     jax.clear_caches()
     yield monkeypatch
     jax.clear_caches()
-
-
-def through_orbax(tree, folder):
-    with ocp.StandardCheckpointer() as saver:
-        saver.save(folder / "run", tree)
-        saver.wait_until_finished()
-        return saver.restore(folder / "run")
 
 
 def opened(name, tx=None, start=None):
@@ -258,35 +255,6 @@ def test_auto_holds_at_least_what_it_did_in_format_1(size, pairs):
     kind, now = kinds.choose("auto", size, np.dtype("float32"), True, 1)
     room = (now - 2) // 2 if kind is Compressed else now
     assert kind in (Root, Inverse) or room >= (pairs or np.inf)
-
-
-@pytest.mark.parametrize("form", ["leaves", "orbax"])
-@pytest.mark.parametrize("name", ["minimize", "sweep"])
-def test_the_drivers_take_a_saved_result_state(name, form, tmp_path):
-    (saved, answer), (loss, minimiser) = load(name), problem(4)
-    state = (
-        list(saved.values())
-        if form == "leaves"
-        else through_orbax(nested(saved), tmp_path)
-    )
-    solve = partial(minimize, loss, jnp.zeros(4))
-    if name == "sweep":
-        solve = partial(sweep, loss, jnp.zeros(4), [0.0, 0.5, 0.9], mnaq)
-    highest = (1 + 8 * np.finfo(float).eps) * saved[".best.value"]  # Evaluated anew.
-    assert np.all(solve(state=state, max_evals=1).value <= highest)
-    result = solve(state=state)
-    assert_array_equal(diagnostics(result.state.opt_state).n_evals, 12 + result.n_evals)
-    assert_allclose(result.params, np.broadcast_to(minimiser, answer.shape), atol=1e-10)
-
-
-@pytest.mark.slow
-def test_a_sweep_goes_on_in_another_storage():
-    loss, minimiser = problem(4)
-    solve = partial(sweep, loss, jnp.zeros(4), [0.0, 0.9])
-    first = solve(max_evals=6)
-    result = solve(partial(ssnaq, memory_size=3), state=first.state)
-    assert_array_equal(diagnostics(result.state.opt_state).n_evals, 6 + result.n_evals)
-    assert_allclose(result.params, [minimiser] * 2, atol=1e-10)
 
 
 WRAPPERS = {
