@@ -3,7 +3,7 @@
     python -m examples.benchmarks.workarounds
 
 Each row switches one off, on the case that needs it most. Run it on an idle machine.
-The case for `groups` is `curve_fits`.
+The case for `groups` and `due_lanes` is `curve_fits`.
 """
 
 import argparse

@@ -14,12 +14,12 @@ class Protocol(NamedTuple):
     max_iters: int
 
 
-# The two 45-unit networks would need hours at 100,000 iterations.
+# The two 45-unit networks would need hours from 15 starts.
 FULL = {
     1: Protocol(starts=15, max_iters=100_000),
-    2: Protocol(starts=15, max_iters=5_000),
+    2: Protocol(starts=3, max_iters=100_000),
     3: Protocol(starts=15, max_iters=100_000),
-    4: Protocol(starts=15, max_iters=5_000),
+    4: Protocol(starts=3, max_iters=100_000),
 }
 QUICK = {
     1: Protocol(starts=3, max_iters=100_000),
