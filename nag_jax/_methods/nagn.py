@@ -99,14 +99,14 @@ def damped_step(
     ) -> tuple[Step, Array, Array, Array]:
         last, damping, factor, tries = loop
         damping = jnp.where(tries > 0, _RISE * damping, damping)
-        shift = damping * metric.diagonal + rounding
-        factor = tiles.cholesky(model.gram, shift, count, factor)
+        shift = damping * metric.diagonal
+        factor = tiles.cholesky(model.gram, shift + rounding, count, factor)
 
         def solve(x: Array) -> Array:
             return tiles.unwhiten(factor, tiles.whiten(factor, x, count), count)
 
         start = current._replace(evals=last.evals)
-        step = corrected_step(model, probe, solve, shift, start, budget)
+        step = corrected_step(model, probe, solve, shift, rounding, start, budget)
         return (
             step._replace(exact=step.exact & (tries == 0)),
             damping,
@@ -135,12 +135,16 @@ def corrected_step(
     probe: Probe,
     solve: Callable[[Array], Array],
     shift: Array,
+    rounding: Array,
     current: Step,
     budget: Array,
 ) -> Step:
-    """The best y + uₖ, for as long as corrections pay. `shift` is λD."""
+    """The best y + uₖ, for as long as corrections pay. `shift` is λD.
+
+    `solve` is also damped by `rounding`, which each correction partly makes up for.
+    """
     first = -solve(model.gradient)
-    held_back = jnp.sum(shift * first * first)
+    held_back = jnp.sum((shift + rounding) * first * first)
     promise = (held_back - jnp.sum(model.gradient * first)) / 2
     predicted = model.loss - promise
 
@@ -168,7 +172,7 @@ def corrected_step(
         )
         best = select(loss < last, best._replace(point=point, loss=loss), best)
         u = lax.cond(done, lambda u: u, corrected, loop.u)
-        bend = jnp.sum(shift * (u - first) ** 2)
+        bend = jnp.sum((shift + rounding) * (u - first) ** 2)
         wild = (loop.k == 0) & (bend > _MOST_BEND**2 * held_back)
         best = best._replace(loss=jnp.where(wild, jnp.inf, best.loss))
         return _Loop(best, u, loop.k + 1, done | wild)
