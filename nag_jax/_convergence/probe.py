@@ -140,9 +140,8 @@ def gain(
     seen = ~run.mismatch & (by_loss > noise)
     hidden = run.mismatch | (jnp.abs(by_loss) <= noise)
     least = test.resolved / _BRACKET + precision.params * run.drop
-    error = slope_error(
-        *sums(ratio(probe.step, test.lengths) ** 2), test, run, precision
-    )
+    (spans,) = sums(ratio(probe.step, test.lengths) ** 2)
+    error = slope_error(spans, test, run, precision)
     hidden &= by_slopes > least + jnp.where(
         test.conjugated & ~is_coarse(test, run), error, 0
     )

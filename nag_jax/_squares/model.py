@@ -37,17 +37,18 @@ def linearise(terms: list[Blocks], x: Array, space: Subspace) -> Linear:
 def _kept(terms: list[Blocks], x: Array, space: Subspace) -> Linear:
     most, width = space.shape
 
-    def whole(term: Blocks) -> tuple[Array, Array]:
+    def whole(term: Blocks) -> Any:
         def store(total: Any, j: Array, jacobian: Array, values: Array) -> Any:
             return (
                 space.project_into(total[0], j, jacobian),
                 lax.dynamic_update_index_in_dim(total[1], values, j, 0),
             )
 
+        def only(_: Any, j: Array, jacobian: Array, values: Array) -> Any:
+            return space.project(jacobian), values[None]
+
         if term.n_blocks == 1:
-            return term.reduce(
-                x, lambda _, j, rows, r: (space.project(rows), r[None]), None
-            )
+            return term.reduce(x, only, None)
         axes = term.n_blocks, term.samples * term.rows
         blank = jnp.zeros((most, *axes, width), x.dtype), jnp.zeros(axes, x.dtype)
         columns, values = term.reduce(x, store, blank)

@@ -7,7 +7,6 @@ Lengths are those of the change in the residuals.
 """
 
 from collections.abc import Callable
-from functools import partial
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -102,6 +101,9 @@ def settle(
             evals=evals,
         )
 
+    def steps(loop: _Loop) -> _Loop:
+        return lax.while_loop(lambda loop: ~loop.done, turn, loop)
+
     no, idle = jnp.array(False), ~tried | (budget < 1)
     loop = _Loop(
         move(start, -whitened),
@@ -114,6 +116,5 @@ def settle(
         no,
         jnp.int32(0),
     )
-    steps = partial(lax.while_loop, lambda loop: ~loop.done, turn)
     loop = in_due_lanes(~idle, steps, loop)
     return Settled(tried & near, loop.proved, loop.home, loop.loss, loop.evals)
