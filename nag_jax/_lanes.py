@@ -23,7 +23,10 @@ def _wanted(workaround: str) -> bool:
 
 
 def _with_rule[T](run: Callable[..., T], rule: Callable[..., T]) -> Callable[..., T]:
-    """`run`, but under vmap `rule(size, on, *args)`, where `on(lanes)` runs those."""
+    """`run`, but under vmap `rule(size, on, flags, *args)`.
+
+    `on(lanes)` runs those lanes, and `flags` say which arguments are batched.
+    """
     custom = jax.custom_batching.custom_vmap(run)
 
     @custom.def_vmap

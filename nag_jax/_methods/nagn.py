@@ -143,8 +143,8 @@ def corrected_step(
 
     `solve` is also damped by `rounding`, which each correction partly makes up for.
     """
-    first = -solve(model.gradient)
-    held_back = jnp.sum((shift + rounding) * first * first)
+    first, whole = -solve(model.gradient), shift + rounding
+    held_back = jnp.sum(whole * first * first)
     promise = (held_back - jnp.sum(model.gradient * first)) / 2
     predicted = model.loss - promise
 
@@ -172,7 +172,7 @@ def corrected_step(
         )
         best = select(loss < last, best._replace(point=point, loss=loss), best)
         u = lax.cond(done, lambda u: u, corrected, loop.u)
-        bend = jnp.sum((shift + rounding) * (u - first) ** 2)
+        bend = jnp.sum(whole * (u - first) ** 2)
         wild = (loop.k == 0) & (bend > _MOST_BEND**2 * held_back)
         best = best._replace(loss=jnp.where(wild, jnp.inf, best.loss))
         return _Loop(best, u, loop.k + 1, done | wild)

@@ -9,7 +9,7 @@ from nag_jax._algebra import norm_from, ratio, squares_in_range
 from nag_jax._backend import sums
 from nag_jax._convergence.state import count_live, least_gain
 from nag_jax._records import Evaluation, Precision
-from nag_jax._search.state import Iterate, Search
+from nag_jax._search.state import Iterate, Safeguards, Search
 
 NEARLY_QUADRATIC = 0.3  # A `Trial.cubic_term` up to which slopes can be extrapolated.
 _ROUNDINGS = 4  # Of the origin, the step, the update and their sum.
@@ -55,6 +55,14 @@ class Trial(NamedTuple):
     def as_iterate(self, evaluation: Evaluation, units: Array) -> Iterate:
         readings = self.grad_norm, self.steepness, self.norm, self.rounding
         return Iterate(evaluation.params, units, evaluation.loss, *readings)
+
+    def as_start(self, guards: Safeguards, loss: Array, first: Array) -> Safeguards:
+        """`guards`, with this point's readings for the start's if it is the `first`."""
+        return guards._replace(
+            first_loss=jnp.where(first, loss, guards.first_loss),
+            first_norm=jnp.where(first, self.norm, guards.first_norm),
+            first_live=jnp.where(first, self.n_live, guards.first_live),
+        )
 
 
 def measure(

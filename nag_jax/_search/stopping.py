@@ -47,11 +47,7 @@ def observe(
         guards, refresh = _compare_loss_with_slopes(search, trial, outcome)
 
     first = outcome.new_loss & (search.line.phase == Phase.START)
-    guards = guards._replace(
-        first_loss=jnp.where(first, evaluation.loss, guards.first_loss),
-        first_norm=jnp.where(first, trial.norm, guards.first_norm),
-        first_live=jnp.where(first, trial.n_live, guards.first_live),
-    )
+    guards = trial.as_start(guards, evaluation.loss, first)
     guards, progress = _note_records(search, guards, evaluation, trial, outcome)
 
     rejections = guards.rejections + (outcome.rejected | outcome.restarted)

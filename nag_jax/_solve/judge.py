@@ -95,15 +95,15 @@ def judge(
         seen = Evaluation(received, value.astype(like.dtype), gradient, no, ~no)
         first = stall.first_loss.astype(like.dtype)
         run = Run(
-            here,
-            loss,
-            first,
-            first_live,
-            jnp.ones_like(here),
-            no,
-            loss < first,
-            ~no,
-            no,
+            params=here,
+            loss=loss,
+            first_loss=first,
+            first_live=first_live,
+            typical=jnp.ones_like(here),
+            routine=no,
+            grew=loss < first,
+            lenient=~no,
+            mismatch=no,
         )
         test, model, better = stages.take(test, model, seen, begins, run, precision)
         point = Point(

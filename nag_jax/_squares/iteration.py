@@ -116,10 +116,7 @@ def _receive(
             loss=iterate.loss,
             phase=jnp.where(first & ~adopted, line.phase, Phase.REFRESH),
         ),
-        safeguards=guards._replace(
-            first_loss=jnp.where(first & adopted, loss, guards.first_loss),
-            first_norm=jnp.where(first & adopted, trial.norm, guards.first_norm),
-            first_live=jnp.where(first & adopted, trial.n_live, guards.first_live),
+        safeguards=trial.as_start(guards, loss, first & adopted)._replace(
             best_loss=iterate.loss,
             best_steepness=iterate.steepness,
         ),

@@ -100,6 +100,6 @@ class Blocks(NamedTuple):
             return add(total, j, jacobian.reshape(-1, x.size), values.ravel()), None
 
         items = jnp.arange(self.n_blocks, dtype=jnp.int32), jax.tree.map(arranged, data)
-        if self.n_blocks == 1:
+        if self.n_blocks == 1:  # Then `add` may return another type than `total`.
             return block(total, jax.tree.map(lambda x: x[0], items))[0]
         return lax.scan(block, total, items)[0]

@@ -17,7 +17,7 @@ _MOST_STEPS = 200  # They wander at first, and come back from afar only linearly
 _ARRIVED = 1e-6  # Of the loss at the start. A lesser fall may be just another minimum.
 
 
-class Root(NamedTuple):
+class Attempt(NamedTuple):
     point: Array
     loss: Array
     found: Array
@@ -30,23 +30,25 @@ def newton(
     start: Array,
     loss: Array,
     budget: Array,
-) -> Root:
+) -> Attempt:
     """x ← x − J⁻¹r from `start`, which has this `loss`, until a root is near."""
 
     def rows(x: Array, _: None) -> Array:
         return jnp.concatenate([term.values(x) for term in terms])
 
-    def turn(old: Root) -> Root:
+    def turn(old: Attempt) -> Attempt:
         jacobian, residuals = with_jacobian(rows, old.point, None)
         here = half_squares([residuals])
         found = here < _ARRIVED * loss
         following = inside(old.point - jnp.linalg.solve(jacobian, residuals))
-        return Root(jnp.where(found, old.point, following), here, found, old.evals + 1)
+        return Attempt(
+            jnp.where(found, old.point, following), here, found, old.evals + 1
+        )
 
-    def goes_on(root: Root) -> Array:
+    def goes_on(root: Attempt) -> Array:
         allowed = root.evals < jnp.minimum(budget, _MOST_STEPS)
         return allowed & ~root.found & jnp.all(jnp.isfinite(root.point))
 
     return lax.while_loop(
-        goes_on, turn, Root(start, loss, jnp.array(False), jnp.int32(0))
+        goes_on, turn, Attempt(start, loss, jnp.array(False), jnp.int32(0))
     )

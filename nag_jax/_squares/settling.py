@@ -21,6 +21,7 @@ from nag_jax._squares.model import Linear
 from nag_jax._squares.subspace import Subspace
 
 _IN_REACH = 2  # Standard errors of the fit: from here a new Jacobian seldom pays.
+_MOST_PER_ROW = 1 / 16  # Parameters. It keeps that reach within half the residuals.
 _NEAR = 1e-3  # Of the residuals' length: from here it gains nothing.
 _ROUNDINGS = 0.5  # Of the parameters: the nearest floats are about so far away.
 _HOME = 8  # Times that distance. Two ends of the steps differ by both their errors.
@@ -68,9 +69,10 @@ def settle(
     first, rounding = norms(whitened[0], jnp.sqrt(diagonal[0]) * spacing)
     floor = _ROUNDINGS * rounding + eps**0.75 * length
     reach = floor * min(precision.params**-0.4, _REACH)
-    near = first <= _NEAR * length + reach
+    nearby = _NEAR * length + reach
+    near = first <= nearby
     # A step of one standard error in each direction has this share of that length.
-    share = min(space.size / n_rows, 1 / 16) ** 0.5
+    share = min(space.size / n_rows, _MOST_PER_ROW) ** 0.5
     tried = near | (first <= _IN_REACH * share * length)
     tried &= reach > _HOME**2 * floor  # Or the way back would show nothing.
     push = seeded(jnp.int32(0), diagonal[0], space.size)[None] * (1 - held)
@@ -87,7 +89,7 @@ def settle(
         arrived = ~loop.returning & (size <= floor)
         proved = loop.returning & (distance <= _HOME * floor)
         x, evals = move(x, step), loop.evals + 1
-        slowest = jnp.where(size > _NEAR * length + reach, _SLOWEST_IF_FAR, _SLOWEST)
+        slowest = jnp.where(size > nearby, _SLOWEST_IF_FAR, _SLOWEST)
         done = proved | ~(arrived | (size < slowest * loop.last)) | (evals >= budget)
         return _Loop(
             x=jnp.where(arrived, move(x, push), x),
