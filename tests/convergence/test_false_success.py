@@ -171,6 +171,13 @@ def test_a_parameter_that_has_lost_its_effect_is_a_plateau(name):
     np.testing.assert_allclose(result.value, 3, rtol=1e-14)
 
 
+def test_a_bent_valley_of_minima_is_no_plateau():
+    def loss(x):
+        return (x[0] * x[1] - 2) ** 2 + 3 + 0 * x[2]
+
+    assert minimize(loss, jnp.array([0.5, 1, 1])).status == Status.CONVERGED
+
+
 def test_parameters_that_never_had_their_own_effect_are_no_plateau():
     def loss(x):
         return (x[0] * x[1] - 2) ** 2 + (x[2] + x[3]) ** 2 + 3 + 0 * x[4]
@@ -180,12 +187,16 @@ def test_parameters_that_never_had_their_own_effect_are_no_plateau():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("seed, index", [(0, 1971), (2, 1107)])
-def test_the_wall_of_a_bent_valley_is_not_taken_for_a_minimum(seed, index):
+def test_the_wall_of_a_bent_valley_is_not_taken_for_a_minimum(seed, index, request):
     drawn = problem(seed, index)
     answer = solve("ssnaq", drawn)
     verdict = judge(drawn, answer.point)
     # At the wall, the excess is 25 to 100 times what rounding explains.
     assert verdict.excess < 4 * verdict.allowed_excess or not answer.success
+    if index == 1971:  # The outcome depends on how the compiler rounds.
+        reason = "It can claim success at 1.4 times the excess that is allowed."
+        request.applymarker(pytest.mark.xfail(reason=reason))
+    assert verdict.right or not answer.success
 
 
 @pytest.mark.slow
